@@ -20,6 +20,7 @@ from nvkern.interop.arrays import ADDRESSES, READERS, adapter_of, stream_handle
 from nvkern.interop.view import HOST, View
 from nvkern.plan import Arguments, Op, Plan, Signature
 from nvkern.reference.formats import store
+from nvkern.runtime import compiler
 from nvkern.runtime.device import Device, get_device
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import Launcher
@@ -133,6 +134,7 @@ def select_plan(signature: Signature, checked: plan.Checked, gpu: Gpu) -> Plan:
 def launchers_of(op: Op, chosen: Plan, device: Device, pdl: bool | None) -> list[Launcher]:
     """Each takes the addresses of the op's arrays, of its outputs and of the plan's scratch, and then its scalars."""
     slots = [*op.arrays, *op.outputs, *chosen.scratch, *op.scalars]
+    device.load_all([compiler.program_of(launch.variant, device.gpu) for launch in chosen.launches])
     return [Launcher(launch, device, slots, chosen.pdl if pdl is None else pdl) for launch in chosen.launches]
 
 

@@ -1,6 +1,7 @@
 import dataclasses
 import locale
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -46,7 +47,8 @@ def test_a_mismatch_names_both_versions_and_the_library(behind, arch, words):
     assert library.is_file() and library.name.startswith("libnvrtc.so")
 
 
-def test_a_compiler_that_resets_the_locale_leaves_the_preferred_encoding_alone(monkeypatch):
+@pytest.mark.parametrize("programs", [[USERS], [USERS, BUILTIN]], ids=["one", "two"])
+def test_a_compiler_that_resets_the_locale_leaves_the_preferred_encoding_alone(monkeypatch, programs):
     def as_before_12_6_2(*arguments, real=compiler.nvrtc.nvrtcCompileProgram):
         locale.setlocale(locale.LC_ALL, "C")
         return real(*arguments)
@@ -55,7 +57,7 @@ def test_a_compiler_that_resets_the_locale_leaves_the_preferred_encoding_alone(m
     usual = locale.setlocale(locale.LC_ALL)
     try:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
-        compiler.run_nvrtc(USERS)
+        compiler.get_cubins(programs)
         assert locale.getencoding() == "UTF-8"
     finally:
         locale.setlocale(locale.LC_ALL, usual)
@@ -88,6 +90,40 @@ def test_a_misspelt_policy_is_refused_even_on_a_hit(monkeypatch):
     monkeypatch.setenv("NVKERN_COMPILE", "eror")
     with pytest.raises(ValueError, match="NVKERN_COMPILE is 'eror'; expected warn or error"):
         compiler.get_cubin(USERS)
+
+
+def test_the_kernels_of_one_call_compile_at_the_same_time(monkeypatch):
+    def once_both_have_begun(program, both=threading.Barrier(2), real=compiler.run_nvrtc):  # noqa: B008
+        both.wait(60)
+        return real(program)
+
+    monkeypatch.setattr(compiler, "run_nvrtc", once_both_have_begun)
+    assert compiler.get_cubins([USERS, BUILTIN]) == [compiler.cached(USERS), compiler.cached(BUILTIN)]
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_fault_in_any_of_them_reaches_the_caller(place):
+    programs = [BUILTIN]
+    programs.insert(place, dataclasses.replace(USERS, source="__global__ void mine() { oops; }"))
+    with pytest.raises(nvkern.Error, match="oops"):
+        compiler.get_cubins(programs)
+    assert compiler.cached(BUILTIN)
+
+
+def test_they_compile_in_a_thread_that_outlives_the_main_one():
+    code = """
+import threading
+from nvkern.runtime import compiler, gpu
+
+def serve():
+    threading.main_thread().join()
+    options = compiler.target_options(gpu.TYPICAL["sm_80"])
+    programs = [compiler.Program(f"__global__ void {name}() {{}}", "mine.cu", name, options) for name in "fg"]
+    print(*(cubin.symbol for cubin in compiler.get_cubins(programs)))
+
+threading.Thread(target=serve).start()
+"""
+    assert python("-c", code).stdout == "_Z1fv _Z1gv\n"
 
 
 def test_one_failure_stops_no_other_parallel_compile():

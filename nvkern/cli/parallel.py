@@ -1,4 +1,4 @@
-"""Work on all cores, with a progress bar. It runs in processes: NVRTC lets one thread at a time into most stages."""
+"""Work on all cores, with a progress bar. It runs in processes: parts of NVRTC take one thread at a time."""
 
 import logging
 import multiprocessing

@@ -1,5 +1,6 @@
 """CUDA source to cubin, by NVRTC and through the disk cache."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -9,7 +10,9 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -163,6 +166,34 @@ def get_cubin(program: Program, *, use_cached: bool = True) -> Cubin:
     return build(program)[0]
 
 
+def get_cubins(programs: Sequence[Program]) -> list[Cubin]:
+    """Each but the first has a thread of its own. A pool would refuse the work once the main thread has ended."""
+    found: dict[Program, Cubin] = {}
+
+    def attempt(program: Program) -> None:
+        with contextlib.suppress(Exception):  # the calling thread will meet it again
+            found[program] = get_cubin(program)
+
+    with _callers_locale(), contextlib.ExitStack() as threads:
+        for program in programs[1:]:
+            thread = threading.Thread(target=attempt, args=(program,))
+            thread.start()
+            threads.callback(thread.join)
+        found |= {program: get_cubin(program) for program in programs[:1]}
+    return [found.get(program) or get_cubin(program) for program in programs]
+
+
+@contextlib.contextmanager
+def _callers_locale() -> Iterator[None]:
+    """NVRTC before 12.6.2 resets it."""
+    before = locale.setlocale(locale.LC_ALL)
+    try:
+        yield
+    finally:
+        if locale.setlocale(locale.LC_ALL) != before:
+            locale.setlocale(locale.LC_ALL, before)
+
+
 def _check(result: tuple) -> Any:
     if result[0]:
         raise Error(f"NVRTC failed with {nvrtc.nvrtcResult(result[0]).name}")
@@ -181,12 +212,12 @@ def run_nvrtc(program: Program) -> Cubin:
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
     handle = _check(nvrtc.nvrtcCreateProgram(program.source.encode(), program.file.encode(), len(names), texts, names))
     expressions = [name.encode() for name in (program.name, program.probe) if name]
-    callers_locale = locale.setlocale(locale.LC_ALL)
     try:
         for expression in expressions:
             _check(nvrtc.nvrtcAddNameExpression(handle, expression))
         options = [option.encode() for option in program.options]
-        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
+        with _callers_locale():
+            (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         report = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = report.rstrip(b"\0").decode(errors="replace")
         if status:
@@ -195,5 +226,3 @@ def run_nvrtc(program: Program) -> Cubin:
         return Cubin(_fetch(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbol, text, *probe)
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
-        if locale.setlocale(locale.LC_ALL) != callers_locale:  # NVRTC before 12.6.2 resets it
-            locale.setlocale(locale.LC_ALL, callers_locale)

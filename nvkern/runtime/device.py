@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nvkern.runtime import compiler, gpu
@@ -82,11 +82,17 @@ class Device:
         return self.load(program).function
 
     def load(self, program: compiler.Program) -> Loaded:
-        return self._loaded.get(program) or self._loaded.setdefault(program, self._load(program))
+        return self._loaded.get(program) or self.load_all([program])[0]
 
-    def _load(self, program: compiler.Program) -> Loaded:
-        compiler.require_match(driver_version(), self.gpu)
-        cubin = compiler.get_cubin(program)
+    def load_all(self, programs: Sequence[compiler.Program]) -> list[Loaded]:
+        """Those that need a compile get it at the same time."""
+        if missing := [program for program in dict.fromkeys(programs) if program not in self._loaded]:
+            compiler.require_match(driver_version(), self.gpu)
+            for program, cubin in zip(missing, compiler.get_cubins(missing), strict=True):
+                self._loaded.setdefault(program, self._load(program, cubin))
+        return [self._loaded[program] for program in programs]
+
+    def _load(self, program: compiler.Program, cubin: compiler.Cubin) -> Loaded:
         with _beside_capture():
             loaded = _load_function(cubin)
             if cuda.CUresult(loaded[0]).name in _REJECTIONS:
