@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from nvkern import dispatch
+from nvkern.runtime import cache
 from nvkern.runtime.gpu import TYPICAL
 from tools.bench import candidates, contest, goals, latency, plans, plot, problems, report, shapes, tables, timing
 from tools.bench.contenders import CONTENDERS, LABELS, Contender
@@ -101,8 +102,18 @@ def test_latencies_cover_the_five_ops(on_host, monkeypatch):
     monkeypatch.setattr(latency, "DECODE_STEPS", [("mhc_post", (1, 64)), ("linear", MNK)])
     monkeypatch.setattr(latency.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(HostTimer, "host_us", lambda self, calls: [len(call()) for call in calls])
-    table = tables.latency_table(Results([*latency.first_calls("cold"), *latency.host_times()]))
+    table = tables.host_time_table(Results([*latency.host_times()]))
     assert "| mhc_post | 1.00 / 3.00 |" in table and "| linear | 3.00 / 3.00 |" in table
+
+
+def test_each_first_call_has_a_cache_of_its_own(on_host, monkeypatch, tmp_path):
+    folders, steps = [], [("mhc_post", (1, 64)), ("linear", MNK)]
+    monkeypatch.setattr(latency, "FIRST_STEPS", steps)
+    monkeypatch.setattr(shapes, "FIRST_STEPS", steps)
+    monkeypatch.setattr(latency, "_bind", lambda step, operands: lambda: folders.append(cache.folder()))
+    table = tables.first_call_table(Results([*latency.first_calls("cold", str(tmp_path))]))
+    assert folders == [tmp_path / "0", tmp_path / "1"]
+    assert "| mhc_post | 1,64 |" in table
 
 
 @pytest.fixture

@@ -107,14 +107,14 @@ class Run:
 
     def records(self, steps: Sequence[Step], latencies: Sequence[str], archives: Sequence[Path]) -> Iterator[Record]:
         empty = self.cleanup.enter_context(tempfile.TemporaryDirectory())
-        caches = {"NVKERN_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}  # NVRTC has a disk cache of its own
-        first = {cache: self.worker(**caches) for cache in ("cold", "warm") if "first_call" in latencies}
+        # NVRTC has a disk cache of its own.
+        first = {cache: self.worker(CUDA_CACHE_DISABLE="1") for cache in ("cold", "warm") if "first_call" in latencies}
         host = first.get("warm") or (self.worker() if latencies else None)
         timer = self.worker() if steps else None
         ran = self.prepare(steps, archives, timer) if timer else set()
 
         for cache, worker in first.items():
-            yield from self.attempt(worker, "latency:first_calls", {"cache": cache}, self.deadline)
+            yield from self.attempt(worker, "latency:first_calls", {"cache": cache, "folder": empty}, self.deadline)
         if host and "host_time" in latencies:
             yield from self.attempt(host, "latency:host_times", {}, self.deadline)
         for worker in filter(None, [*first.values(), host]):

@@ -53,7 +53,7 @@ CASES: dict[str, tuple[str, Sequence[Shape]]] = {
     "m_sweep": ("case m", [(case, m) for case in ("mxfp8_linear", "scaled_addmm", "linear") for m in SWEEP_ROWS]),
 }
 
-# The five ops at a decode step, where host time and first-call time are measured.
+# The five ops at a decode step, where host time is measured.
 DECODE_STEPS: list[Step] = [
     ("swiglu_quant", (1, 4096)),
     ("mxfp8_linear", (1, 4096, 4096)),
@@ -61,6 +61,18 @@ DECODE_STEPS: list[Step] = [
     ("mhc_pre_big_fuse", (1, 4096, 1)),
     ("mhc_post", (1, 4096)),
     ("linear", (1, 4096, 4096)),
+]
+# A first call is also timed for the plans that take the longest to compile.
+FIRST_STEPS: list[Step] = [
+    *DECODE_STEPS,
+    ("quantize", ("nvfp4", 4096, 2048)),
+    ("mhc_prenorm", (1, 4096)),
+    ("mhc_pre", (16, 4096)),
+    ("mhc_fused_post_pre", (16, 4096)),
+    ("linear", CUBE),
+    ("mxfp8_linear", CUBE),
+    ("mxfp8_linear", (1024, 6144, 4096)),
+    *(("scaled_addmm", shape) for shape in _scaled(["row", "1x128_1x128", "nvfp4"], [CUBE])),
 ]
 
 

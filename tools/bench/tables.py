@@ -88,17 +88,26 @@ def time_table(results: Results, selection: Selection, across: Sequence[str]) ->
     return markdown(["", *columns, "best peers"][:width], [row[:width] for row in body])
 
 
-def latency_table(results: Results) -> str | None:
+def host_time_table(results: Results) -> str | None:
     body = []
     for case, _ in shapes.DECODE_STEPS:
         row = []
         for framework in "torch", "cupy":
             own, peer = (results.best("host_time", (case, framework), [name]) for name in ("nvkern", "cublas"))
             row.append(_cell(own, peer, with_floor=False) if own else "")
-        first = {record["options"]["cache"]: _figure(record["ms"]) for record in results.at("first_call", (case,))}
-        body.append([case, *row, first.get("cold", ""), first.get("warm", "")])
-    header = ["", "torch / `F.linear`", "CuPy / `F.linear`", "first call, cold cache, ms", "warm cache, ms"]
-    return markdown(header, body) if any(any(row[1:]) for row in body) else None
+        body.append([case, *row])
+    return (
+        markdown(["", "torch / `F.linear`", "CuPy / `F.linear`"], body) if any(any(row[1:]) for row in body) else None
+    )
+
+
+def first_call_table(results: Results) -> str | None:
+    body = []
+    for case, shape in shapes.FIRST_STEPS:
+        records = results.at("first_call", (case, *shape))
+        if times := {record["options"]["cache"]: _figure(record["ms"]) for record in records}:
+            body.append([case, shapes.spell(shape), times.get("cold", ""), times.get("warm", "")])
+    return markdown(["", "shape", "empty cache", "warm cache"], body) if body else None
 
 
 def failure_table(results: Results) -> str | None:
@@ -113,7 +122,8 @@ def _sections(results: Results) -> Iterator[tuple[str, str | None]]:
     yield "Goals", goal_table(results)
     for title, selection, across in TABLES:
         yield title, time_table(results, selection, across)
-    yield "Host time of an eager call, and the first call", latency_table(results)
+    yield "Host time of an eager call", host_time_table(results)
+    yield "First call, in milliseconds", first_call_table(results)
     yield "Calls that were refused or wrong", failure_table(results)
 
 
