@@ -49,10 +49,9 @@ DEVICE Floats<SPAN> decode_fp8(u32 codes) {
 DEVICE Floats<SPAN> decode(u32 codes, int type) {
   if (type == ELEMENT_E4M3) return decode_fp8<E4m3>(codes);
   if (type == ELEMENT_E5M2) return decode_fp8<E5m2>(codes);
-  constexpr float FACTOR = E2m1::FP16_FACTOR;
   const Words<4> pairs = E2m1::to_fp16(codes);
-  const float2 even = Fp16::unpack(pairs[0]), odd = Fp16::unpack(pairs[2]);
-  return {even.x * FACTOR, odd.x * FACTOR, even.y * FACTOR, odd.y * FACTOR};
+  const auto value = [&](int i) { return Fp16::unpack(pairs[i]).x * E2m1::FP16_FACTOR; };
+  return {value(0), value(1), value(2), value(3)};
 }
 
 __global__ void __launch_bounds__(256) dequantize(const __grid_constant__ Params p) {

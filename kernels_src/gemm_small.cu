@@ -1,10 +1,12 @@
 // The small-M GEMM: sum[m, n] = a[m, :] . b[n, :], on mma.sync, with both operands loaded straight to registers.
 //
 // A block has 16 weight rows, b, on the 16-row side of the instruction, and GROUPS x 8 tokens, a, on its 8-column side.
-// Its warps take batches along K in turn, with no barrier until their sums are added.
+// Its warps take batches along K in turn, with no barrier until their sums are added. Where there are too few weight
+// rows to load every SM alike, a cluster of two blocks along z shares them, and the warps of both take turns.
 //
 // A batch is UNITS units. In a unit, the four threads of a quad each load 16 bytes of a weight row, and the tokens'
 // values at the same K. K is at least 1.
+#include "cluster.cuh"
 #include "gemm/decode.cuh"
 #include "gemm/epilogue.cuh"
 
@@ -12,9 +14,8 @@ struct Params {
   Matrix a, b;
   Epilogue epilogue;
   int m, n, k;
-  int early;         // whether the first weights load before the preceding kernel has finished
-  int prefetch;      // whether one more round of them goes to L2 by then, which is safe for any weight
-  int late_trigger;  // whether the next kernel starts only once this one has asked for all its data
+  int early;     // whether the first weights load before the preceding kernel has finished
+  int prefetch;  // whether one more round of them goes to L2 by then, which is safe for any weight
 };
 
 constexpr int TILE_N = 16;
@@ -28,7 +29,8 @@ struct Batch {
   static constexpr int UNIT_BYTES = PACKED ? Packed::BLOCK_BYTES : 64, BYTES = UNITS * UNIT_BYTES;
   static constexpr int TOKEN_WORDS = RUNS * A::BITS / 4;
   static constexpr int SCALES = ceil_div(8 * RUNS, Scale::BLOCK_K);  // that a thread's part of a row has
-  static constexpr bool FP32_SCALES = SAME<Scale, Fp32Scale>;
+  static constexpr bool FP32_SCALES = SAME<Scale, Fp32Scale>, NVFP4 = SAME<Scale, NvScale>;
+  static_assert(!FP32_SCALES || K == Scale::BLOCK_K, "a batch has one fp32 scale a row, which its first unit loads");
 
   const Params& p;
   int k;  // where this thread's part of the batch starts
@@ -40,7 +42,7 @@ struct Batch {
 
   // Rows past the end repeat the last one, and their sums are never stored.
   DEVICE Batch(const Params& p, int m0, int n0) : p(p) {
-    const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const int warp = (blockIdx.z * blockDim.x + threadIdx.x) / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     k = warp * K + 8 * RUNS * t;
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
@@ -62,7 +64,7 @@ struct Batch {
 
   // Moves to the warp's next batch, and tells whether there is one.
   DEVICE bool advance() {
-    const u32 warps = blockDim.x / 32;
+    const u32 warps = gridDim.z * blockDim.x / 32;
     k += warps * K;
 #pragma unroll
     for (int i = 0; i < LOADS; ++i) {
@@ -87,23 +89,25 @@ struct Batch {
   DEVICE void prefetch_round(int n0, int round) const {
     constexpr int ROWS = PACKED ? 1 : TILE_N;
     const int row = PACKED ? blockIdx.x : min(n0 + int(threadIdx.x % ROWS), p.n - 1);
-    const int round_bytes = blockDim.x / 32 * BYTES, offset = round * round_bytes + threadIdx.x / ROWS * 128;
+    const int bytes = blockDim.x / 32 * BYTES, start = (round * gridDim.z + blockIdx.z) * bytes;
+    const int offset = start + threadIdx.x / ROWS * 128;
     const i64 row_bytes = PACKED ? i64(p.k / 32) * UNIT_BYTES : i64(p.k) * B::BITS / 8;
     static_assert(ROWS * BYTES <= 32 * 128, "there is a thread for each line");
-    if (offset < min(row_bytes, i64(round + 1) * round_bytes)) prefetch_l2(p.b.data + row * p.b.stride + offset);
+    if (offset < min(row_bytes, i64(start + bytes))) prefetch_l2(p.b.data + row * p.b.stride + offset);
   }
 
   DEVICE void load_weights() {
+    constexpr Use USE = PACKED ? READ_ONCE : READ_ONCE_BY_HALF_LINES;
 #pragma unroll
     for (int i = 0; i < LOADS * UNITS; ++i) {
       const int row = i / UNITS, unit = i % UNITS;
-      weights[unit][row] = load_or_zeros<16, true>(weight_rows[row] + unit * UNIT_BYTES, has(unit));
+      weights[unit][row] = load_or_zeros<16, USE>(weight_rows[row] + unit * UNIT_BYTES, has(unit));
 #pragma unroll
       for (int s = 0; s < SCALES; ++s) {
         u32& scale = weight_scales[unit][row][s];
         if constexpr (PACKED) {
           scale = load_or_zeros<2>(weight_scale_rows[row] + unit * UNIT_BYTES, has(unit))[0];
-        } else if constexpr (!SAME<Scale, NoScale>) {
+        } else if (Scale::MICRO || (FP32_SCALES && unit == 0)) {
           scale = load_scale(p.b.scales, weight_scale_rows[row], unit * UNIT_K + s * Scale::BLOCK_K);
         }
       }
@@ -122,49 +126,101 @@ struct Batch {
         for (int word = 0; word < PIECE; ++word) tokens[unit][j][first + word] = piece[word];
       }
 #pragma unroll
-      for (int s = 0; s < (FP32_SCALES ? 2 : Scale::MICRO ? SCALES : 0); ++s) {
+      for (int s = 0; s < (Scale::MICRO ? SCALES : FP32_SCALES && unit == 0 ? 2 : 0); ++s) {
         const int offset_k = unit * UNIT_K + (FP32_SCALES ? 0 : s * Scale::BLOCK_K);
         token_scales[unit][j][s] = load_scale(p.a.scales, token_scale_rows[j][FP32_SCALES ? s : 0], offset_k);
       }
     }
   }
 
-  template <class Element, int WORDS>
+  template <class Element, bool FOLDED, int WORDS>
   static DEVICE Words<4> run_of(const Words<WORDS>& words, int run, u32 scale) {
     if constexpr (Element::BITS == 16) {
       return words;
     } else if constexpr (Element::BITS == 8) {
       return decode_run<Element, Scale>({words[2 * run], words[2 * run + 1]}, scale);
+    } else if constexpr (NVFP4) {
+      return nvfp4_to_fp16(words[run], scale);
     } else {
-      return decode_run<Element, Scale>({words[run], 0}, scale);
+      return FOLDED ? mxfp4_to_bf16_folded(words[run], scale) : decode_run<Element, Scale>({words[run], 0}, scale);
     }
   }
 
+  template <bool FOLDED>
   DEVICE Fragments weights_of(int unit, int run) const {
     if constexpr (PACKED) {
       return Packed::decode<A>({weights[unit][0], weight_scales[unit][0][0]});
     } else {
       const int s = run * SCALES / RUNS;
-      return interleave_rows(run_of<B>(weights[unit][0], run, weight_scales[unit][0][s]),
-                             run_of<B>(weights[unit][1], run, weight_scales[unit][1][s]));
+      return interleave_rows(run_of<B, FOLDED>(weights[unit][0], run, weight_scales[unit][0][s]),
+                             run_of<B, FOLDED>(weights[unit][1], run, weight_scales[unit][1][s]));
     }
   }
 
-  DEVICE void multiply(Floats<4> (&sums)[GROUPS]) const {
+  template <bool FOLDED>
+  DEVICE void accumulate(Floats<4> (&sums)[GROUPS]) const {
+#pragma unroll
+    for (int i = 0; i < UNITS * RUNS * GROUPS; ++i) {
+      const int unit = i / (RUNS * GROUPS), run = i / GROUPS % RUNS, j = i % GROUPS;
+      const Words<4> token = run_of<A, FOLDED>(tokens[unit][j], run, token_scales[unit][j][run * SCALES / RUNS]);
+      multiply_runs<A, Scale, SAME<A, Bf16> || SAME<Scale, MxScale>>(sums[j], weights_of<FOLDED>(unit, run), token);
+    }
+  }
+
+  // Whether every MXFP4 scale of the warp's batch is small enough for the quicker way to decode.
+  DEVICE bool folds() const {
+    u32 largest = 0;
 #pragma unroll
     for (int unit = 0; unit < UNITS; ++unit) {
-      Floats<4> partials[GROUPS] = {};
 #pragma unroll
-      for (int i = 0; i < RUNS * GROUPS; ++i) {
-        const int run = i / GROUPS, j = i % GROUPS;
-        const Words<4> token = run_of<A>(tokens[unit][j], run, token_scales[unit][j][run * SCALES / RUNS]);
-        multiply_runs<A, Scale>((FP32_SCALES ? partials : sums)[j], weights_of(unit, run), token);
-        if constexpr (FP32_SCALES) {
-          const Words<2> row_scales = {weight_scales[unit][0][0], weight_scales[unit][1][0]};
-          if (run == RUNS - 1) add_scaled(sums[j], partials[j], row_scales, token_scales[unit][j]);
-        }
-      }
+      for (int i = 0; B::BITS == 4 && i < LOADS; ++i) largest = max(largest, weight_scales[unit][i][0]);
+#pragma unroll
+      for (int j = 0; A::BITS == 4 && j < GROUPS; ++j) largest = max(largest, token_scales[unit][j][0]);
     }
+    return __all_sync(~0u, largest <= LAST_FOLDING_CODE);
+  }
+
+  DEVICE void multiply(Floats<4> (&sums)[GROUPS]) const {
+    if constexpr (FP32_SCALES) {
+      Floats<4> partials[GROUPS] = {};
+      accumulate<false>(partials);
+#pragma unroll
+      for (int j = 0; j < GROUPS; ++j) {
+        add_scaled(sums[j], partials[j], {weight_scales[0][0][0], weight_scales[0][1][0]}, token_scales[0][j]);
+      }
+    } else if constexpr (SAME<Scale, MxScale> && (A::BITS == 4 || B::BITS == 4)) {
+      folds() ? accumulate<true>(sums) : accumulate<false>(sums);
+    } else {
+      accumulate<false>(sums);
+    }
+  }
+};
+
+// Takes each output's sum from the second block of a cluster to the first.
+template <int TILE_M>
+struct PairSums {
+  u64 barrier;
+  float sent[TILE_M][TILE_N];
+
+  // Every thread calls this at the start, and cluster_wait before its first `add`.
+  DEVICE void prepare(int outputs) {
+    if (threadIdx.x == 0) {
+      mbarrier_init(shared_address(&barrier), 1);
+      mbarrier_arrive_expect_tx(shared_address(&barrier), 4 * outputs);
+      fence_mbarrier_init();
+    }
+    cluster_arrive_relaxed();
+  }
+
+  // Returns whether this block has the whole sum.
+  DEVICE bool add(float& total, int token, int column) {
+    if (blockIdx.z == 1) {
+      st_async(mapa(shared_address(&sent[token][column]), 0), total, mapa(shared_address(&barrier), 0));
+      return false;
+    }
+    mbarrier_wait(shared_address(&barrier), 0);
+    total += sent[token][column];
+    return true;
   }
 };
 
@@ -173,6 +229,8 @@ template <class A, class B, class Scale, int GROUPS, int UNITS, int WARPS_PER_SM
 __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_constant__ Params p) {
   constexpr int TILE_M = 8 * GROUPS;
   extern __shared__ float exchange[][TILE_M][TILE_N + 4];  // for each warp
+  __shared__ PairSums<TILE_M> pair;
+  const bool split = NVKERN_LEVEL >= 90 && gridDim.z > 1;
   const int m0 = blockIdx.y * TILE_M, n0 = blockIdx.x * TILE_N;
   Batch<A, B, Scale, GROUPS, UNITS> batch(p, m0, n0);
 
@@ -181,27 +239,30 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
     griddep_wait();
   }
   batch.load_weights();
+  if (split) pair.prepare(min(TILE_M, p.m - m0) * min(TILE_N, p.n - n0));
   if (p.early) {
     if (p.prefetch) batch.prefetch_round(n0, 1);
     griddep_wait();
   }
-  if (!p.late_trigger) griddep_launch_dependents();
+  griddep_launch_dependents();
   batch.load_tokens();
 
   // In the epilogue a thread has one n. The terms of its first output load now, to hide their latency.
   const int column = threadIdx.x % TILE_N, n = n0 + column, tokens = n < p.n ? min(TILE_M, p.m - m0) : 0;
   int token = threadIdx.x / TILE_N;
+  const Epilogue epilogue = settle<A, B, Scale>(p.epilogue);
   ColumnTerms<1> column_terms;
   Outputs<1> output;
   if (token < tokens) {
-    column_terms = load_column_terms<1>(p.epilogue, n, p.n);
-    output.load(p.epilogue, m0 + token, n, p.n);
+    column_terms = load_column_terms<1>(epilogue, n, p.n);
+    output.load(epilogue, m0 + token, n, p.n);
   }
 
   Floats<4> sums[GROUPS] = {};
 #pragma unroll 1
   while (true) {
     const bool more = batch.advance();
+    // To the GPU this repeats the trigger. It keeps the compiler from spreading the loads among the arithmetic.
     if (!more) griddep_launch_dependents();
     batch.multiply(sums);
     if (!more) break;
@@ -214,13 +275,15 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   for (int i = 0; i < GROUPS * 4; ++i) {
     exchange[warp][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = sums[i / 4][i % 4];
   }
+  if (split) cluster_wait();
   __syncthreads();
   while (token < tokens) {
     float total = 0;
 #pragma unroll 8
     for (int part = 0; part < blockDim.x / 32; ++part) total += exchange[part][token][column];
-    output.store(p.epilogue, column_terms, m0 + token, n, p.n, {total});
+    if (SAME<Scale, NvScale>) total *= NVFP4_LOSS * NVFP4_LOSS;
+    if (!split || pair.add(total, token, column)) output.store(epilogue, column_terms, m0 + token, n, p.n, {total});
     token += blockDim.x / TILE_N;
-    if (token < tokens) output.load(p.epilogue, m0 + token, n, p.n);
+    if (token < tokens) output.load(epilogue, m0 + token, n, p.n);
   }
 }

@@ -87,7 +87,7 @@ struct Stage {
 
   DEVICE Fragments weights(int first, int step, int block, u32 lane) const {
     if constexpr (SAME<B, Packed>) {
-      return Packed::decode<A>(Packed::load_shared(b.at(first / Packed::ROWS, block * Packed::BLOCK_BYTES), lane));
+      return Packed::decode<A>(Packed::load_shared(b.at(first / Packed::ROWS, block * Packed::BLOCK_BYTES), {0, lane}));
     } else if constexpr (B::BITS == 16) {
       const auto half = [&](int i) {
         return ldmatrix_x4(shared_address(b.at(first + lane % 16, 64 * block + 32 * i + lane / 16 * 16)));

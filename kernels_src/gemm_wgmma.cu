@@ -29,8 +29,9 @@ DEVICE void init_barriers(const Params& p, const Shared<C>& shared, int warp) {
   static_assert(MAX_STAGES == 2 * MAX_SLABS && MAX_SLABS == CONSUMER_THREADS / 32);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    mbarrier_init(shared.full(2 * warp + i), 1 + C::SCALE_ARRIVALS);
-    mbarrier_init(shared.empty(2 * warp + i), 4 * consumers<C>(p) * (C::WIDE ? p.cluster.value : 1));
+    mbarrier_init(shared.full(2 * warp + i), 1 + 32 * C::SCALED);
+    mbarrier_init(shared.empty(2 * warp + i),
+                  4 * consumers<C>(p) * (C::OWN_RELEASES + (C::WIDE && p.cluster.value == 2)));
     if constexpr (C::WIDE) {
       const Slabs<C> slabs{p, shared};
       mbarrier_init(slabs.free_barrier(i, warp), 1);
@@ -139,10 +140,7 @@ DEVICE void copy_scales(const Params& p, const Shared<C>& shared, int lane) {
   const int shuffled = lane & 17 | (lane & 6) << 1 | (lane & 8) >> 2;
   const int column_place = TILE_ROWS + (SAME<Scale, Fp32Scale> ? shuffled - lane : 0);
   int previous = 0;
-  const auto arrive = [&](int stage) {
-    __syncwarp();
-    if (lane < C::SCALE_ARRIVALS) mbarrier_arrive(shared.full(stage));
-  };
+  const auto arrive = [&](int stage) { mbarrier_arrive(shared.full(stage)); };
   griddep_wait();
   do {
     // A lane takes the same row of each band of 32. Rows past the end are left as they are, and never stored.
@@ -175,7 +173,7 @@ DEVICE void copy_scales(const Params& p, const Shared<C>& shared, int lane) {
           if (32 * i < rows_left) words[32 * i] = gather_scale_word(of_rows, rows + i * of_rows.band_stride, word);
         }
       }
-      if constexpr (C::SCALE_ARRIVALS == 1) {
+      if constexpr (C::LATE_SCALES) {
         cp_async_commit();
         cp_async_wait<1>();
         if (step > 0) arrive(previous);
@@ -188,7 +186,7 @@ DEVICE void copy_scales(const Params& p, const Shared<C>& shared, int lane) {
     }
     cp_async_commit();
     cp_async_wait<0>();
-    if (C::SCALE_ARRIVALS == 1) arrive(previous);
+    if (C::LATE_SCALES) arrive(previous);
     if constexpr (C::WIDE) {
 #pragma unroll 1
       for (int slab = 0; slab < Slabs<C>{p, shared}.borrowed(); slab += C::STAGE_SLABS, cursor.advance(shared.stages)) {
@@ -203,6 +201,7 @@ template <class C>
 DEVICE void consume(const Params& p, const Shared<C>& shared, u32 consumer) {
   Schedule<C> tile(p);
   Cursor cursor;
+  MainLoop<C> main_loop{shared, tile, cursor, consumer};
   typename C::Sums sums;
   griddep_wait();
   if constexpr (C::WIDE) {
@@ -210,18 +209,18 @@ DEVICE void consume(const Params& p, const Shared<C>& shared, u32 consumer) {
     u32 parity = 0;
     do {
       const auto terms = slabs.load_terms(tile);
-      MainLoop<C>{shared, tile, cursor, consumer}.run(sums);
-      slabs.finish(sums, terms, tile, cursor, parity);
+      main_loop.run(sums);
+      slabs.finish(sums, terms, cursor, parity);
       parity ^= 1;
     } while (tile.next());
   } else if constexpr (C::FLAT) {
     const DirectStore<C> epilogue(p, tile);
-    MainLoop<C>{shared, tile, cursor, consumer}.run(sums);
+    main_loop.run(sums);
     epilogue.finish(sums);
   } else {
     SplitK<C> epilogue{p, shared, tile};
     epilogue.prepare();
-    MainLoop<C>{shared, tile, cursor, consumer}.run(sums);
+    main_loop.run(sums);
     epilogue.finish(sums);
   }
 }
@@ -243,6 +242,8 @@ __global__ void __launch_bounds__(FORM == WIDE_FORM ? 384 : 320, FORM == NARROW_
   }
   __syncthreads();
   if (C::WIDE && p.cluster.value == 2) cluster_arrive_relaxed(), cluster_wait();
+  const bool has_buffer = C::NARROW && p.own_slabs;  // for partial sums, which other blocks may fill from now on
+  if (has_buffer) cluster_arrive_relaxed();
 
   if (warp < PRODUCER) {
     if (C::WIDE) setmaxnreg_inc<232>();
@@ -257,5 +258,6 @@ __global__ void __launch_bounds__(FORM == WIDE_FORM ? 384 : 320, FORM == NARROW_
       griddep_wait();
       if (elect_one()) Slabs<C>{p, shared}.move(warp - FIRST_SLAB_THREAD);
     }
+    if (has_buffer) cluster_wait();
   }
 }

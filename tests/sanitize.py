@@ -35,6 +35,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TOOLS = {"memcheck": ["--padding", "256", "--report-api-errors", "no"], "racecheck": [], "synccheck": []}
 GEMM_ROWS = (3, 13, 29, 53, 101, 301)
 SWEPT_CASES = 150
+MOST_STAGES = 16  # of the Hopper GEMM's ring
 
 
 def ragged_calls():
@@ -53,6 +54,11 @@ def ragged_calls():
     for index, (name, m) in enumerate(itertools.product(gemm_cases.FORMATS, GEMM_ROWS)):
         layout = "dense" if m == GEMM_ROWS[-1] else ("odd", "dense", "padded")[index // len(GEMM_ROWS) % 3]
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))
+    # Even an eighth of this K goes round the ring.
+    for name, m in itertools.product(
+        ("dense-bf16", "layer-bf16", "fp8-1x128-128x128", "fp8-1x128-1x128", "nvfp4-global"), GEMM_ROWS
+    ):
+        calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1032, "input")))
     swept = [case for case in map(sweep.draw, range(SWEPT_CASES)) if not case.mistake]
 
     with dispatch.rehearsal() as made:
@@ -75,6 +81,16 @@ def traits(variant, has_cluster, every_kernel):
     return {(function, has_cluster, *tile), (function, *(each for each in arguments if each not in tile))}
 
 
+def ring_traits(launch):
+    """Only a ring that is gone round shows whether a stage is refilled too soon."""
+    if launch.variant.file != "gemm_wgmma.cu":
+        return set()
+    tokens, _, scale, width, form, _ = re.findall(r"\w+", launch.variant.name)[1:]
+    steps = launch.params["k"] / (64 if tokens in ("Bf16", "Fp16") else 128)
+    splits = launch.cluster[0] if form == "NARROW_FORM" else 1
+    return {("ring", scale, width, form, launch.cluster[0] > 1)} if steps / splits > MOST_STAGES else set()
+
+
 def choose_runs(calls, gpu, every_kernel):
     """What sanitized_launches.py takes. The first list has all traits; the second, more shapes for the same kernels."""
     runs = []
@@ -86,7 +102,7 @@ def choose_runs(calls, gpu, every_kernel):
     covering, covered = [], set()
     for run in itertools.chain(*runs):
         found = (traits(launch.variant, launch.cluster != (1, 1, 1), every_kernel) for launch in run[2].launches)
-        if new := set().union(*found) - covered:
+        if new := set().union(*found, *map(ring_traits, run[2].launches)) - covered:
             covering.append(run)
             covered |= new
     kernels = {launch.variant for run in covering for launch in run[2].launches}

@@ -7,6 +7,8 @@ from backends import bits
 from gemm_cases import BF16, E4M3, E5M2, FORMATS, FP4, FP16, FP32, Case, Problem, check_every_plan, random_case
 from quantizing import huge_zeros
 
+from nvkern.gemm import choice
+
 EDGES = {
     "one_row": Problem(1, 77, 1096, "bias", constant_b=True),
     "under_one_step": Problem(3, 5, 8),
@@ -67,6 +69,7 @@ def test_fp8_results(backend, dtype, m, adds, layout):
     ("name", "k", "adds", "dtype"),
     [
         ("dense-bf16", 328, "bias", BF16),
+        ("dense-fp16", 136, "bias", FP16),
         ("layer-bf16", 328, "bias", BF16),
         ("layer-fp16", 32, None, FP16),
         ("fp8-tensor-tensor", 16, "input", FP16),
@@ -74,6 +77,7 @@ def test_fp8_results(backend, dtype, m, adds, layout):
         ("fp8-row-row", 648, "input", FP32),
         ("fast-row-row", 648, "input", BF16),
         ("fast-row-row", 136, "bias", BF16),
+        ("fp8-1x128-128x128", 136, "bias", FP16),
         ("fp8-1x128-1x128", 328, "in_place", FP32),
         ("fp8-1x128-128x128", 648, "input", BF16),
         ("mxfp8-swizzled", 136, "in_place", FP32),
@@ -81,8 +85,9 @@ def test_fp8_results(backend, dtype, m, adds, layout):
     ],
     ids=str,
 )
-def test_several_tiles_a_block(gpu, name, k, adds, dtype):
+def test_several_tiles_a_block(gpu, monkeypatch, name, k, adds, dtype):
     """Over 300 tiles of 128 x 256, whichever way they lie, and an odd number of them along each side."""
+    monkeypatch.setattr(choice, "_OTHER_CANDIDATES", 100)  # every width, with and without a tail
     check_every_plan(Case(name, Problem(2100, 4700, k, adds, dtype, constant_b=True)), gpu)
 
 

@@ -143,3 +143,20 @@ def test_every_hopper_candidate_grants_shared_memory_for_two_stages():
     claims = {f"static_assert({needed_bytes(launch)} <= {launch.shared_bytes});" for launch in launches}
     program = compiler.program_of(launches[0].variant, TYPICAL["sm_90a"])
     assert compiler.run_nvrtc(dataclasses.replace(program, source="\n".join([program.source, *sorted(claims)]))).image
+
+
+def test_the_launches_of_a_wide_plan_cover_each_row_once():
+    gpu, tails = TYPICAL["sm_90a"], 0
+    plans = (each for op, arguments in calls() for each in op.choose(arguments, gpu))
+    for each in (each for each in plans if each.config.get("kernel") == "wide"):
+        launches = [launch for launch in each.launches if launch.variant.file == "gemm_wgmma.cu"]
+        unit_rows, row = 128 * each.config["cluster"], 0
+        for launch, width in zip(launches, (each.config["width"], each.config["tail"]), strict=False):
+            _, weights, scale, *_ = launch.variant.name.split(", ")
+            weights_are_rows = weights == "Packed" or scale in ("MxScale", "NvScale")
+            rows, columns = (launch.params[size] for size in ("nm" if weights_are_rows else "mn"))
+            assert launch.params["order"]["first_row"] == row
+            row += launch.params["order"]["units"] / ceil_div(columns, width) * unit_rows
+        assert row == round_up(rows, unit_rows)
+        tails += len(launches) == 2
+    assert tails > 0

@@ -10,6 +10,7 @@ from gemm_cases import (
     E4M3,
     E5M2,
     E8M0,
+    FP4,
     FP16,
     FP32,
     MN_K4,
@@ -137,6 +138,19 @@ def test_mx_values_may_lie_anywhere_in_the_range_of_bf16(backend, name, m):
         codes = operand.scale.view(np.uint8)
         codes[:, :2], codes[:, 2] = codes[:, :2] + np.array([shift, -shift]), 0
         operand.data[:, -operand.data.shape[1] // 3 :] = 0
+    check_every_plan(case, backend)
+
+
+@pytest.mark.parametrize("m", [5, 13])
+@pytest.mark.parametrize("codes", [(128, 128), (128, 129), (129, 128), (30, 128), (128, 30), (127, 140)], ids=str)
+@pytest.mark.parametrize("name", ["tgv-fp4-fp4", "tgv-e4m3-fp4", "tgv-fp4-e5m2"])
+def test_fp4_is_right_on_both_sides_of_the_largest_scale_that_folds(backend, name, codes, m):
+    """The small-M kernel decodes a batch a quicker way if none of its FP4 scale codes is over 128."""
+    case = random_case(name, m, 40, 1024)
+    for operand, code in zip((case.a, case.b), codes, strict=True):
+        if operand.data.dtype == FP4:
+            operand.scale.view(np.uint8)[...] = min(code, 128)
+            operand.scale.view(np.uint8)[-1, 13] = code
     check_every_plan(case, backend)
 
 

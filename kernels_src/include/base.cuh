@@ -34,6 +34,8 @@ using Floats = Array<float, N>;
 template <int N>
 using Words = Array<u32, N>;
 
+DEVICE Floats<4> to_floats(float4 v) { return {v.x, v.y, v.z, v.w}; }
+
 template <class T>
 __host__ __device__ constexpr T ceil_div(T a, int b) {
   return (a + b - 1) / b;
@@ -61,6 +63,19 @@ DEVICE u32 prmt(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// The bits of `ones` where `mask` has a one, and else those of `zeros`. The compiler would take two instructions.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
+  return result;
+}
+
+// Hides where a value came from, so that the compiler keeps it in a register and does not work it out in each round.
+DEVICE u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 DEVICE void prefetch_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
@@ -78,9 +93,13 @@ DEVICE u32 dynamic_shared_bytes() {
   return bytes;
 }
 
-// Loads 2, 8 or 16 bytes, or gives zeros unless `wanted`. Around a conditional load in C++, the compiler keeps an
-// address for each one in a loop. STREAMING is for data that is read once, and should not push the rest out of L1.
-template <int BYTES, bool STREAMING = false>
+// Data that is read once should not push the rest out of L1. If a warp takes half a line at a time, L2 had better fetch
+// all of it at the first request.
+enum Use { READ_OFTEN, READ_ONCE, READ_ONCE_BY_HALF_LINES };
+
+// Loads 2, 4, 8 or 16 bytes, or gives zeros unless `wanted`. Around a conditional load in C++, the compiler keeps an
+// address for each one in a loop. USE counts only for 16 bytes.
+template <int BYTES, Use USE = READ_OFTEN>
 DEVICE Words<ceil_div(BYTES, 4)> load_or_zeros(const void* source, bool wanted) {
   Words<ceil_div(BYTES, 4)> r{};
 #define LOAD(INSTRUCTION, FLAG, ...)                                                         \
@@ -89,10 +108,15 @@ DEVICE Words<ceil_div(BYTES, 4)> load_or_zeros(const void* source, bool wanted) 
                : "l"(source), "r"(int(wanted)))
   if constexpr (BYTES == 2) {
     LOAD("u16 %0, [%1]", "%2", "+r"(r[0]));
+  } else if constexpr (BYTES == 4) {
+    LOAD("u32 %0, [%1]", "%2", "+r"(r[0]));
   } else if constexpr (BYTES == 8) {
     LOAD("v2.u32 {%0, %1}, [%2]", "%3", "+r"(r[0]), "+r"(r[1]));
-  } else if constexpr (STREAMING) {
+  } else if constexpr (USE == READ_ONCE) {
     LOAD("L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3]));
+  } else if constexpr (USE == READ_ONCE_BY_HALF_LINES) {
+    LOAD("L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(r[0]), "+r"(r[1]), "+r"(r[2]),
+         "+r"(r[3]));
   } else {
     LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3]));
   }

@@ -73,10 +73,17 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   }
 }
 
-// Stores into another block, and counts the 16 bytes on its barrier. Both addresses come from mapa.
+// Stores into another block, and counts the bytes on its barrier. Both addresses come from mapa.
 DEVICE void st_async(u32 address, float4 v, u32 barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
       "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
       : "memory");
+}
+
+DEVICE void st_async(u32 address, float value, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+               :
+               : "r"(address), "f"(value), "r"(barrier)
+               : "memory");
 }

@@ -135,11 +135,12 @@ struct E2m1 {
   static constexpr float LARGEST = 6.f;
   static constexpr float FP16_FACTOR = 0x1p14f;  // what to_fp16's values have to be multiplied by
 
-  // Eight values as Fp16 pairs, times 2^-14, in the order (0, 2), (4, 6), (1, 3), (5, 7).
+  // Eight values as Fp16 pairs (0, 4), (1, 5), (2, 6), (3, 7), times 2^-14.
   static DEVICE Words<4> to_fp16(u32 nibbles) {
-    const u32 even = (nibbles << 4 & 0x80808080) | (nibbles << 1 & 0x0E0E0E0E);
-    const u32 odd = (nibbles & 0x80808080) | (nibbles >> 3 & 0x0E0E0E0E);
-    return {prmt(even, 0, 0x1404), prmt(even, 0, 0x3424), prmt(odd, 0, 0x1404), prmt(odd, 0, 0x3424)};
+    const u32 even = select_bits(0x80808080, nibbles << 4, nibbles << 1);
+    const u32 odd = select_bits(0x80808080, nibbles, nibbles >> 3);
+    constexpr u32 MASK = 0x8E008E00;
+    return {even << 8 & MASK, odd << 8 & MASK, even & MASK, odd & MASK};
   }
 };
 

@@ -30,8 +30,6 @@ DEVICE void store_columns(u16* target, const Columns<COLUMNS>& values) {
 // Row 0 is a token's post gates, and row 1 + o what stream o gives to each new stream.
 using PostMixes = Array<float4, 1 + STREAMS>;
 
-DEVICE Floats<4> to_floats(float4 v) { return {v.x, v.y, v.z, v.w}; }
-
 // The new streams from `inputs`: the layer's output, then the old streams. The order of the sum is fixed, so the bits
 // depend on neither COLUMNS nor the kernel.
 template <int COLUMNS>

@@ -1,7 +1,7 @@
 """Which kernel and tile run a product. The figures are microseconds on an H100; only their ratios matter."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, product
 
 from nvkern.formats import ceil_div
 from nvkern.gemm import mma, wgmma
@@ -11,7 +11,10 @@ from nvkern.plan import Plan
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.sources import Variant
 
-_STEP_US = {16: 0.22, 32: 0.23, 64: 0.27, 128: 0.37, 256: 0.66}  # a K step of one tile, by its width
+# A K step of one tile, by its width. Decoding weights or adding up FP8 sums costs a narrower tile more.
+_NARROW_STEP_US = {16: 0.22, 32: 0.23, 64: 0.27, 128: 0.37}
+_WIDE_STEP_US = {128: 0.37, 192: 0.51, 256: 0.66}
+_DENSE_WIDE_STEP_US = {128: 0.345, 192: 0.5, 256: 0.66}
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _LEAST_SPLIT_STEPS = 3
 _SHORT_STEPS = 14
@@ -34,7 +37,7 @@ def _portable_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
 
 
 def _hopper_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
-    flats = [Flat(width) for width in wgmma.flat_widths(p.format) if p.m <= 256]
+    flats = [flat for flat in map(Flat, wgmma.flat_widths(p.format)) if p.m <= 256 or flat.blocks(p) <= gpu.sms]
     flats.sort(key=lambda tiling: not _prefers_flat(p, gpu, tiling))
     flat, ranked = (tiling.plan(p, gpu) for tiling in flats), _ranked_plans(p, gpu)
     small = mma.small_plans(p, gpu) if p.m <= _small_tokens(p.format) else ()
@@ -57,29 +60,25 @@ def _small_tokens(form: Format) -> int:
 
 
 def _prefers_small(p: Product, gpu: Gpu) -> bool:
-    """Each of its blocks reads all the tokens, so with few blocks it is better to split K among more."""
     if p.m > _small_tokens(p.format):
         return False
-    blocks_per_sm = ceil_div(p.n, mma.SMALL_TILE_N) / gpu.sms
-    has_many_blocks = blocks_per_sm > 1.5
-    # Dense weights gain from wgmma's deep ring, but only if it can fill early.
-    if BITS[p.format.b] == 16 and p.constant_b and p.n * p.k > 2**22:
-        return p.m <= (8 if has_many_blocks else 4)
-    if p.m <= 8 or p.format.is_microscaled or p.k < 2048:
+    if BITS[p.format.b] < 16 or p.n * p.k <= 2**22 or p.k < 2048:
         return True
-    return has_many_blocks and (p.format.b == "Packed" or (not p.constant_b and blocks_per_sm <= 4))
+    # Dense weights gain from wgmma's deep ring if it can fill early. Each small block reads all the tokens.
+    return not p.constant_b and (p.m <= 8 or 1.5 < ceil_div(p.n, mma.SMALL_TILE_N) / gpu.sms <= 4)
 
 
 def _prefers_flat(p: Product, gpu: Gpu, tiling: Flat) -> bool:
     """It has no sums to exchange, which counts most with many tokens. But its ring holds few weights to load early."""
     has_many_tokens, is_late = p.m > 32, not p.constant_b
-    least_share = 0.65 if has_many_tokens and is_late else 0.85
+    is_one_row = p.m <= wgmma.TILE_ROWS
+    least_share = 0.65 if has_many_tokens and is_late and is_one_row else 0.85
     fills_one_wave = least_share * gpu.sms <= tiling.blocks(p) <= gpu.sms
-    return 8 < p.m <= wgmma.TILE_ROWS and fills_one_wave and (has_many_tokens or is_late)
+    return p.m > 8 and fills_one_wave and (has_many_tokens or is_late) and (is_one_row or tiling.width == 32)
 
 
 def _ranked_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
-    tilings: list[Narrow | Wide] = [*_narrow_tilings(p, gpu), *_wide_tilings(p)]
+    tilings: list[Narrow | Wide] = [*_narrow_tilings(p, gpu), *_wide_tilings(p, gpu)]
     best, *others = sorted(tilings, key=lambda tiling: _cost_us(p, gpu, tiling))
     if isinstance(best, Narrow) and best.width <= 64:
         shares = _shares_sms(p, gpu, best)
@@ -104,22 +103,35 @@ def _narrow_tilings(p: Product, gpu: Gpu) -> Iterator[Narrow]:
                 yield tiling
 
 
-def _wide_tilings(p: Product) -> Iterator[Wide]:
+def _wide_tilings(p: Product, gpu: Gpu) -> Iterator[Wide]:
     if p.m > 64 and wgmma.can_go_wide(p):
-        yield from (Wide(width, cluster) for width in (256, 128) for cluster in (2, 1))
+        widths = wgmma.wide_widths(p.format)
+        for width, cluster in product(widths, (2, 1)):
+            yield Wide(width, cluster)
+            with_tails = (Wide(width, cluster, tail) for tail in widths if tail < width)
+            yield from (tiling for tiling in with_tails if len(tiling.parts(p, gpu)) == 2)
 
 
 def _steps(p: Product, tiling: Narrow | Wide) -> float:
     return ceil_div(p.k, wgmma.step_k(p.format)) / (tiling.splits if isinstance(tiling, Narrow) else 1)
 
 
+def _wide_cost_us(p: Product, gpu: Gpu, tiling: Wide) -> float:
+    steps, steps_us = _steps(p, tiling), _DENSE_WIDE_STEP_US if BITS[p.format.b] == 16 else _WIDE_STEP_US
+    total = 6.2 if tiling.tail else 2.2  # between two launches, the SMs run empty
+    for part in tiling.parts(p, gpu):
+        waves = ceil_div(part.down * part.across * tiling.cluster, gpu.sms)
+        total += waves * (steps * steps_us[part.width] + part.width / 128)
+    return total
+
+
 def _cost_us(p: Product, gpu: Gpu, tiling: Narrow | Wide) -> float:
-    waves, steps, step_us = ceil_div(tiling.blocks(p), gpu.sms), _steps(p, tiling), _STEP_US[tiling.width]
     if isinstance(tiling, Wide):
-        return waves * (steps * step_us + 1.2) + 2
+        return _wide_cost_us(p, gpu, tiling)
+    waves, steps, step_us = ceil_div(tiling.blocks(p), gpu.sms), _steps(p, tiling), _NARROW_STEP_US[tiling.width]
     if not wgmma.dequantises(p.format):
         # These steps are bound by L2, which serves neighbouring blocks faster when they read the same part of K.
-        step_us = (step_us if tiling.width == 128 else _STEP_US[32]) * (1.25 if tiling.splits > 1 else 1)
+        step_us = (step_us if tiling.width == 128 else _NARROW_STEP_US[32]) * (1.25 if tiling.splits > 1 else 1)
     return waves * (steps * step_us + 3 + 0.015 * tiling.width)  # nothing hides a narrow block's start and end
 
 

@@ -1,9 +1,11 @@
 """Launches of the portable GEMMs, kernels_src/gemm_small.cu and gemm_tiled.cu."""
 
+import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from nvkern.formats import ceil_div
+from nvkern.formats import ceil_div, round_up
 from nvkern.gemm.product import BITS, Format, Product
 from nvkern.plan import Plan
 from nvkern.runtime.gpu import Gpu
@@ -14,6 +16,7 @@ from nvkern.runtime.sources import Variant, variant
 SMALL_TILE_N = 16
 TILE = 128
 _MAX_BAND_LOG2 = 4
+_LEAST_PAIR_BATCHES = 28  # with fewer, one block has a warp for each
 
 
 def _params(p: Product) -> dict[str, Any]:
@@ -32,33 +35,65 @@ def small_kernel(form: Format, groups: int) -> Variant:
     return variant("gemm_small.cu", "gemm_small", form.a, form.b, form.scale, groups, *_small_shape(form, groups))
 
 
+@dataclass(frozen=True)
+class Small:
+    """Blocks of `warps` warps, alone or in pairs (`splits` 2) that share 16 weight rows."""
+
+    warps: int
+    splits: int
+    prefetch: int
+
+    def plan(self, p: Product) -> Plan:
+        groups = _groups(p)
+        grid = (ceil_div(p.n, SMALL_TILE_N), ceil_div(p.m, 8 * groups), self.splits)
+        early = {"early": WithPdl(p.constant_b), "prefetch": WithPdl(self.prefetch)}
+        shared_bytes = self.warps * 8 * groups * (SMALL_TILE_N + 4) * 4
+        kernel, cluster = small_kernel(p.format, groups), (1, 1, self.splits)
+        launch = Launch(kernel, grid, 32 * self.warps, _params(p) | early, shared_bytes, cluster)
+        return Plan({"kernel": "small", **vars(self)}, [launch])
+
+
+def _groups(p: Product) -> int:
+    return 1 if p.m <= 8 else 2
+
+
+def _evenness(blocks: int, gpu: Gpu) -> float:
+    return blocks / round_up(blocks, gpu.sms)
+
+
 def small_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
     """The default, and then its neighbours."""
-    groups = 1 if p.m <= 8 else 2
+    groups, is_plain = _groups(p), p.format.scale == "NoScale"
     units, warps_per_sm = _small_shape(p.format, groups)
-    grid = (ceil_div(p.n, SMALL_TILE_N), ceil_div(p.m, 8 * groups), 1)
+    tiles = ceil_div(p.n, SMALL_TILE_N) * ceil_div(p.m, 8 * groups)
     batches = ceil_div(p.k, units * (32 if p.format.b == "Packed" else 512 // BITS[p.format.b]))
+    gains_from_pairs = tiles <= gpu.sms or (
+        tiles <= 1.5 * gpu.sms and _evenness(2 * tiles, gpu) > _evenness(tiles, gpu)
+    )
+    splits = 2 if gpu.has_clusters and gains_from_pairs and batches >= _LEAST_PAIR_BATCHES else 1
 
     # One wave that fills every SM spreads the blocks evenly. With room to spare, the next kernel's would crowd in.
-    blocks_per_sm = ceil_div(grid[0] * grid[1], gpu.sms)
-    warps = max(warps_per_sm // blocks_per_sm, 2)
-    if blocks_per_sm > 4 and groups == 1 and p.format.scale == "NoScale":
+    blocks_per_sm = ceil_div(tiles * splits, gpu.sms)
+    warps = warps_per_sm // blocks_per_sm
+    # If half of each SM can decode the weights in two rounds, the next kernel gets the other half to start in.
+    half_sm_batches = 16 // blocks_per_sm * splits if groups == 1 and tiles <= gpu.sms else 0
+    overlaps = (p.format.b == "Packed" or p.format.is_microscaled) and batches <= 2 * half_sm_batches
+    if overlaps:
+        warps = ceil_div(batches, ceil_div(batches, half_sm_batches) * splits)
+    elif not is_plain:
+        warps -= warps % 4  # the arithmetic counts, so an SM's four schedulers get equal shares
+    elif blocks_per_sm > 4 and groups == 1:
         warps = 16 if blocks_per_sm > 8 else 8  # with little arithmetic, many waves of short blocks stream better
-    warps = min(warps, batches)
-    is_sparse = 2 * grid[0] <= gpu.sms
-    is_long = (is_sparse or batches > 2 * warps) and not p.format.is_microscaled
-    prefetch = blocks_per_sm <= 4 and (is_long or not p.constant_b)
+    warps = min(max(warps, 4), batches)
+    is_long = batches > 4 * groups * warps * splits and not p.format.is_microscaled
+    default = Small(warps, splits, int(blocks_per_sm <= 4 and (is_long or overlaps or not p.constant_b)))
 
-    def plan(warps: int, prefetch: bool) -> Plan:
-        early = {"early": WithPdl(p.constant_b), "prefetch": WithPdl(prefetch), "late_trigger": is_sparse}
-        shared_bytes = warps * 8 * groups * (SMALL_TILE_N + 4) * 4
-        launch = Launch(small_kernel(p.format, groups), grid, 32 * warps, _params(p) | early, shared_bytes)
-        return Plan({"kernel": "small", "warps": warps, "prefetch": int(prefetch)}, [launch])
-
-    yield plan(warps, prefetch)
+    others = [dataclasses.replace(default, warps=count) for count in (4, 8, 16) if count != warps and count <= batches]
     if gpu.has_pdl:
-        yield plan(warps, not prefetch)
-    yield from (plan(other, prefetch) for other in (4, 8, 16) if other != warps and other <= batches)
+        others.append(dataclasses.replace(default, prefetch=1 - default.prefetch))
+    if gpu.has_clusters and tiles <= 2 * gpu.sms:
+        others.append(Small(min(warps, 16), 3 - splits, default.prefetch))
+    return (each.plan(p) for each in [default, *others])
 
 
 def tiled_kernel(form: Format) -> Variant:

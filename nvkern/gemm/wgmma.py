@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvkern.formats import DType, ceil_div, round_up
 from nvkern.gemm.product import BITS, PACKED_BLOCK_BYTES, PACKED_ROWS, Format, Operand, Product, Vector
@@ -41,11 +41,20 @@ def flat_widths(form: Format) -> tuple[int, ...]:
     return (32, 48) if form.scale == "NoScale" else (32,)
 
 
+def wide_widths(form: Format) -> tuple[int, ...]:
+    """FP8 adds up its sums 128 columns at a time, and the microscaled formats are too many for a third width."""
+    return (256, 192, 128) if BITS[form.a] == 16 else (256, 128)
+
+
 def _kernel(form: Format, width: int, kind: str, *, fast: bool = False, tile_scales: bool = False) -> Variant:
     a = "Bf16" if form.is_microscaled else form.a
     scale = "Fp32TileScale" if tile_scales and form.scale == "Fp32Scale" else form.scale
     promote = BITS[a] == 8 and not (fast and form.scale == "NoScale")
     return variant("gemm_wgmma.cu", "gemm_wgmma", a, form.b, scale, width, f"{kind.upper()}_FORM", promote)
+
+
+def _has_tile_scales(p: Product) -> bool:
+    return p.b.scales is not None and p.b.scales.row_stride == 0
 
 
 def _expand_kernel(form: Format) -> Variant:
@@ -54,8 +63,9 @@ def _expand_kernel(form: Format) -> Variant:
 
 def variants(form: Format) -> Iterator[Variant]:
     yield from (_kernel(form, width, "narrow") for width in narrow_widths(form))
-    yield from (_kernel(form, width, "flat") for width in flat_widths(form))
-    for width in (128, 256):
+    for width in flat_widths(form):
+        yield from {_kernel(form, width, "flat"), _kernel(form, width, "flat", tile_scales=True)}
+    for width in wide_widths(form):
         yield from {_kernel(form, width, "wide"), _kernel(form, width, "wide", fast=True, tile_scales=True)}
     if form.is_microscaled:
         yield _expand_kernel(form)
@@ -104,7 +114,7 @@ class Narrow:
         }
         kernel, shared_bytes = _kernel(p.format, self.width, "narrow"), gpu.shared_bytes_each(self.blocks_per_sm)
         launch = Launch(kernel, (self.blocks(p), 1, 1), 320, params, shared_bytes, (self.splits, 1, 1))
-        return _with_operands(p, {"kernel": "narrow", **vars(self)}, launch, self.width, TILE_ROWS)
+        return _plan(p, {"kernel": "narrow", **vars(self)}, _Gemm(launch, self.width, TILE_ROWS))
 
 
 @dataclass(frozen=True)
@@ -119,27 +129,36 @@ class Flat:
     def plan(self, p: Product, gpu: Gpu) -> Plan:
         order = _order(ceil_div(p.m, TILE_ROWS), ceil_div(p.n, self.width), 0)
         params = {"order": order, "cluster": _divisor(1), "late_trigger": not p.constant_b}
-        launch = Launch(_kernel(p.format, self.width, "flat"), (self.blocks(p), 1, 1), 320, params, gpu.shared_bytes)
-        return _with_operands(p, {"kernel": "flat", **vars(self)}, launch, TILE_ROWS, self.width)
+        kernel = _kernel(p.format, self.width, "flat", tile_scales=_has_tile_scales(p))
+        launch = Launch(kernel, (self.blocks(p), 1, 1), 320, params, gpu.shared_bytes)
+        return _plan(p, {"kernel": "flat", **vars(self)}, _Gemm(launch, TILE_ROWS, self.width))
 
 
 @dataclass(frozen=True)
 class Wide:
-    """Tiles of 128 rows by `width` columns, on persistent blocks. With `cluster` 2, pairs share their columns."""
+    """Tiles of 128 rows by `width` columns, on persistent blocks. With `cluster` 2, pairs share their columns.
+
+    With `tail`, the rows that would leave the last wave part empty get a second launch, of tiles that wide.
+    """
 
     width: int
     cluster: int
+    tail: int = 0
 
-    def _units(self, p: Product) -> tuple[int, int]:
+    def parts(self, p: Product, gpu: Gpu) -> list["Part"]:
         rows, columns = (p.n, p.m) if dequantises(p.format) else (p.m, p.n)
-        return ceil_div(rows, TILE_ROWS * self.cluster), ceil_div(columns, self.width)
-
-    def blocks(self, p: Product) -> int:
-        """As if each tile had its own."""
-        down, across = self._units(p)
-        return down * across * self.cluster
+        down, across = ceil_div(rows, TILE_ROWS * self.cluster), ceil_div(columns, self.width)
+        wave = gpu.sms // self.cluster
+        first = down * across // wave * wave // across if self.tail else down
+        parts = [Part(self.width, 0, first, across)]
+        if self.tail:
+            parts.append(Part(self.tail, first, down - first, ceil_div(columns, self.tail)))
+        return [part for part in parts if part.down]
 
     def plan(self, p: Product, gpu: Gpu) -> Plan:
+        return _plan(p, {"kernel": "wide", **vars(self)}, *(self._gemm(p, gpu, part) for part in self.parts(p, gpu)))
+
+    def _gemm(self, p: Product, gpu: Gpu, part: "Part") -> "_Gemm":
         swap, itemsize = dequantises(p.format), p.out.dtype.itemsize
 
         def slabs(array: str, stride_bytes: int) -> TensorMap:
@@ -147,23 +166,39 @@ class Wide:
                 return TensorMap(array, itemsize, (p.m, p.n), stride_bytes, (32, 64), swizzled=False)
             return TensorMap(array, itemsize, (p.m, p.n), stride_bytes, (64, 128 // itemsize), swizzled=True)
 
-        order = _order(*self._units(p), _BAND_ROW_TILES_LOG2 + 1 - self.cluster)
-        slab_count = 64 * self.width * itemsize // _SLAB_BYTES
+        order = _order(part.down, part.across, _BAND_ROW_TILES_LOG2 + 1 - self.cluster)
+        slab_count = 64 * part.width * itemsize // _SLAB_BYTES
         params = {
             "out": slabs("out", p.out_stride_bytes),
             "addend": slabs("input", p.addend_stride_bytes) if p.addend else None,
-            "order": order,
+            "order": order | {"first_row": part.first * self.cluster * TILE_ROWS},
             "cluster": _divisor(self.cluster),
             "own_slabs": 2,
             "pace": ceil_div(p.k, step_k(p.format)) // (slab_count + 1),
         }
         # No more blocks than the number of waves needs: the idle SMs' power goes to the clock.
         clusters = ceil_div(order["units"], ceil_div(order["units"], gpu.sms // self.cluster))
-        tile_scales = p.b.scales is not None and p.b.scales.row_stride == 0
-        kernel = _kernel(p.format, self.width, "wide", fast=p.fast_accumulation, tile_scales=tile_scales)
+        kernel = _kernel(p.format, part.width, "wide", fast=p.fast_accumulation, tile_scales=_has_tile_scales(p))
         launch = Launch(kernel, (clusters * self.cluster, 1, 1), 384, params, gpu.shared_bytes, (self.cluster, 1, 1))
-        boxes = (self.width // self.cluster, TILE_ROWS) if swap else (TILE_ROWS, self.width // self.cluster)
-        return _with_operands(p, {"kernel": "wide", **vars(self)}, launch, *boxes)
+        boxes = (part.width // self.cluster, TILE_ROWS) if swap else (TILE_ROWS, part.width // self.cluster)
+        return _Gemm(launch, *boxes)
+
+
+class Part(NamedTuple):
+    """One launch of a wide tiling. It counts units, which are a cluster's tiles."""
+
+    width: int
+    first: int  # of the rows of units
+    down: int
+    across: int
+
+
+class _Gemm(NamedTuple):
+    """A launch that lacks its operands, and the rows that one copy moves of each."""
+
+    launch: Launch
+    token_box: int
+    weight_box: int
 
 
 def _divisor(value: int) -> dict[str, int]:
@@ -196,16 +231,22 @@ def _expand(p: Product) -> tuple[Launch, Layout]:
     return launch, Layout.dense((p.m, 32 * blocks), DType.BF16)
 
 
-def _with_operands(p: Product, config: dict[str, Any], gemm: Launch, token_box: int, weight_box: int) -> Plan:
-    """Completes `gemm`, and puts before it the launch that expands the tokens if they need one."""
+def _plan(p: Product, config: dict[str, Any], *gemms: _Gemm) -> Plan:
+    """Puts before the GEMMs the launch that expands the tokens, if they need one."""
     launches, scratch, token_bytes = [], {}, p.k * BITS[p.format.a] // 8
     if p.format.is_microscaled:
         launch, scratch["expanded"] = _expand(p)
         launches.append(launch)
         token_bytes = 2 * round_up(p.k, 32)
-        # That launch lets the GEMM start only once all earlier kernels are done, so the weights are complete.
-        p = dataclasses.replace(p, a=Operand("expanded", token_bytes), constant_b=True)
+        p = dataclasses.replace(p, a=Operand("expanded", token_bytes))
+    for gemm in gemms:
+        # A launch lets the next one start only once all earlier kernels are done, so the weights are then complete.
+        launches.append(_with_operands(dataclasses.replace(p, constant_b=True) if launches else p, gemm, token_bytes))
+    return Plan(config, launches, scratch)
 
+
+def _with_operands(p: Product, gemm: _Gemm, token_bytes: int) -> Launch:
+    launch, token_box, weight_box = gemm
     # Long 16-bit rows stream faster in pieces of 256 bytes. Together with a prefetch, those lose.
     streams_dense = BITS[p.format.b] == 16 and p.m <= 256
     if p.format.b == "Packed":
@@ -233,4 +274,4 @@ def _with_operands(p: Product, config: dict[str, Any], gemm: Launch, token_box: 
         "early": WithPdl(p.constant_b),
         "prefetch": WithPdl(0 if streams_dense or p.constant_b else _PREFETCH_STEPS),
     }
-    return Plan(config, [*launches, dataclasses.replace(gemm, params=params | dict(gemm.params))], scratch)
+    return dataclasses.replace(launch, params=params | dict(launch.params))

@@ -20,6 +20,10 @@ class Gpu:
         return self.level >= 90
 
     @property
+    def has_clusters(self) -> bool:
+        return self.level >= 90
+
+    @property
     def has_wgmma(self) -> bool:
         return self.level == 90
 

@@ -20,20 +20,24 @@ DEVICE uint2 load_run(const void* runs, int i) {
   return static_cast<const uint2*>(runs)[i];
 }
 
-// A microscaled run as Bf16 pairs (0, 4), (1, 5), (2, 6), (3, 7), times the pair `scale`. That order is the cheapest
-// for FP4. The result is exact within bf16's range.
+// An FP4 run as Bf16 pairs (0, 4), (1, 5), (2, 6), (3, 7), times 2^-126 and the pair `factor`. One integer
+// multiplication copies a nibble to the sign's place and to the low end of the exponent.
+DEVICE Words<4> fp4_to_bf16(u32 run, u32 factor) {
+  Words<4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 nibbles = run >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
+    pairs[i] = Bf16::multiply(nibbles * (0x1040 >> i % 2 * 4) & 0x81C081C0, factor);
+  }
+  return pairs;
+}
+
+// A microscaled run as Bf16 pairs in that order, times the pair `scale`. The result is exact within bf16's range.
 template <class Element>
 DEVICE Words<4> run_to_bf16(uint2 run, u32 scale) {
   Words<4> pairs;
   if constexpr (Element::BITS == 4) {
-    // One multiplication copies a nibble to the sign's place and to the low end of the exponent: its value times
-    // 2^-126.
-    constexpr u32 TWO_TO_126 = 0x7E807E80;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const u32 nibbles = run.x >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
-      pairs[i] = Bf16::multiply(nibbles * (0x1040 >> i % 2 * 4) & 0x81C081C0, TWO_TO_126);
-    }
+    pairs = fp4_to_bf16(run.x, MxScale::to_bf16_pair(127 + 126));
   } else {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
@@ -44,6 +48,22 @@ DEVICE Words<4> run_to_bf16(uint2 run, u32 scale) {
   }
 #pragma unroll
   for (u32& pair : pairs) pair = Bf16::multiply(pair, scale);
+  return pairs;
+}
+
+// An MX code up to this one has room for that 2^126, which saves the second multiplication.
+constexpr u32 LAST_FOLDING_CODE = 128;
+
+DEVICE Words<4> mxfp4_to_bf16_folded(u32 run, u32 code) { return fp4_to_bf16(run, (code + 126) * 0x00800080); }
+
+// An NVFP4 run as Fp16 pairs, times its scale and divided by NVFP4_LOSS. Every such value is exact.
+constexpr float NVFP4_LOSS = E2m1::FP16_FACTOR / 128;
+
+DEVICE Words<4> nvfp4_to_fp16(u32 run, u32 code) {
+  const u32 scale = Fp16::multiply(E4m3::to_fp16(code * 0x0101), 0x58005800);  // by 128, to keep most values normal
+  Words<4> pairs = E2m1::to_fp16(run);
+#pragma unroll
+  for (u32& pair : pairs) pair = Fp16::multiply(pair, scale);
   return pairs;
 }
 
@@ -59,9 +79,9 @@ DEVICE Words<4> decode_run(uint2 run, u32 scale) {
 }
 
 // d += weights tokens^T, for 32 values along K. A is the tokens' type before decoding.
-template <class A, class Scale>
+template <class A, class Scale, bool IS_BF16 = SAME<A, Bf16> || Scale::MICRO>
 DEVICE void multiply_runs(Floats<4>& d, const Fragments& weights, const Words<4>& tokens) {
-  constexpr auto mma = SAME<A, Bf16> || Scale::MICRO ? mma_m16n8k16<Bf16> : mma_m16n8k16<Fp16>;
+  constexpr auto mma = IS_BF16 ? mma_m16n8k16<Bf16> : mma_m16n8k16<Fp16>;
   mma(d, weights[0], tokens[0], tokens[1]);
   mma(d, weights[1], tokens[2], tokens[3]);
 }
@@ -98,10 +118,17 @@ struct Packed {
     u32 codes;
   };
 
-  // A whole warp reads a block that lies in shared memory, in the instruction's own order.
-  static DEVICE Bits load_shared(const u8* block, u32 lane) {
-    return {ldmatrix_x4(shared_address(block) + chunk_offset(lane % 8, lane / 8)),
-            reinterpret_cast<const u16*>(block + WEIGHT_BYTES)[lane / 4]};
+  // What a lane reads of a block in shared memory that starts `offset` bytes in.
+  struct Places {
+    u32 chunk, codes;
+
+    DEVICE Places(u32 offset, u32 lane)
+        : chunk(kept(offset + chunk_offset(lane % 8, lane / 8))), codes(kept(offset + WEIGHT_BYTES + lane / 4 * 2)) {}
+  };
+
+  // A whole warp reads that block, in the instruction's own order.
+  static DEVICE Bits load_shared(const u8* start, const Places& places) {
+    return {ldmatrix_x4(shared_address(start) + places.chunk), *reinterpret_cast<const u16*>(start + places.codes)};
   }
 
   // e4m3's bits, moved to the low end of a wider exponent, are its value times 2^-120 (bf16) or 2^-8 (fp16), subnormals

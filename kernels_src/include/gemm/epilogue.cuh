@@ -1,7 +1,7 @@
 // out[m, n] = alpha * scale_m[m] * scale_n[n] * sum + bias[n] + beta * addend[m, n], in fp32 with one rounding.
 // Each term but the sum may be absent. Loads are apart from their use, so that a kernel can hide their latency.
 #pragma once
-#include "formats.cuh"
+#include "gemm/scales.cuh"
 
 enum ValueType { BF16, FP16, FP32, E4M3, E5M2, ANY_TYPE };
 
@@ -20,6 +20,18 @@ struct Epilogue {
   float alpha, beta;
   int by_fours;  // whether N, and the rows of out and addend, are aligned to four values
 };
+
+// The same epilogue, with what the operands' formats imply spelled out, so that the compiler leaves the rest out.
+template <class A, class B, class Scale>
+DEVICE Epilogue settle(Epilogue e) {
+  if constexpr (A::BITS == 16 && SAME<Scale, NoScale>) {
+    e.out_type = SAME<A, Fp16> ? FP16 : BF16, e.addend = nullptr, e.alpha = 1.f, e.beta = 0.f;
+    if (SAME<A, B>) e.scale_n = {}, e.bias_type = e.out_type;
+    if (!SAME<A, B>) e.scale_m = {}, e.bias_type = FP32;
+  }
+  if (!SAME<Scale, NoScale> && !Scale::MICRO) e.scale_m = e.scale_n = {};
+  return e;
+}
 
 DEVICE const u8* entry(const Vector& v, int i) { return v.data + v.offset + i64(i) * v.stride; }
 

@@ -10,19 +10,20 @@ struct DirectStore {
   static constexpr int GROUPS = C::WIDTH / 8;
 
   const Params& p;
+  const Epilogue e;
   int m, first_n;
   ColumnTerms<4> columns[GROUPS];
   Outputs<4> outputs[GROUPS];
 
-  DEVICE DirectStore(const Params& p, const Schedule<C>& tile) : p(p) {
+  DEVICE DirectStore(const Params& p, const Schedule<C>& tile) : p(p), e(C::epilogue(p)) {
     const int lane = threadIdx.x % 32;
     m = tile.row + threadIdx.x / 32 * 16 + lane / 4 + lane % 2 * 8;
     first_n = tile.column + lane % 4 / 2 * 4;
 #pragma unroll
     for (int j = 0; j < GROUPS; ++j) {
       if (!exists(j)) continue;
-      columns[j] = load_column_terms<4>(p.epilogue, first_n + 8 * j, p.n);
-      outputs[j].load(p.epilogue, m, first_n + 8 * j, p.n);
+      columns[j] = load_column_terms<4>(e, first_n + 8 * j, p.n);
+      outputs[j].load(e, m, first_n + 8 * j, p.n);
     }
   }
 
@@ -39,7 +40,7 @@ struct DirectStore {
         const float received = __shfl_xor_sync(~0u, is_lower ? upper : lower, 1);
         four[i] = is_lower ? received : upper, four[2 + i] = is_lower ? lower : received;
       }
-      if (exists(j)) outputs[j].store(p.epilogue, columns[j], m, first_n + 8 * j, p.n, four);
+      if (exists(j)) outputs[j].store(e, columns[j], m, first_n + 8 * j, p.n, four);
     }
   }
 };

@@ -11,10 +11,18 @@ struct MainLoop {
   const Schedule<C>& tile;
   Cursor& cursor;
   u32 consumer;
+  // What stays the same from step to step. Lane 0 tells the cluster's other block that the warp has read a stage, and
+  // lane 1 this block, unless all lanes do.
+  u32 lane = threadIdx.x % 32;
+  u32 is_messenger = kept(lane == 0 ? tile.multicast() : lane == 1 && !C::SCALED);
+  u32 first_empty = C::WIDE ? kept(mapa(shared.empty(0), tile.rank ^ (lane == 0 && tile.multicast()))) : 0;
+  Packed::Places places{threadIdx.x / 32 * 2 * Packed::BLOCK_BYTES, lane};
 
   DEVICE void run(Sums& sums) {
     if constexpr (C::DEQUANTISE) {
       run_dequantised(sums);
+    } else if constexpr (C::PROMOTE && C::WIDTH == 256) {
+      run_promoted_halves(sums);
     } else if constexpr (C::PROMOTE) {
       run_promoted(sums);
     } else {
@@ -40,8 +48,9 @@ struct MainLoop {
   }
 
   DEVICE void release(int stage) const {
-    const u32 lane = threadIdx.x % 32;
-    if (lane <= tile.multicast()) shared.release(stage, lane);
+    if (C::PACKED) __syncwarp();  // every lane has read its weights
+    if (C::SCALED || (!C::WIDE && is_messenger)) mbarrier_arrive(shared.empty(stage));
+    if (C::WIDE && is_messenger) mbarrier_arrive_remote(first_empty + 8 * stage);
   }
 
   // Starts one step with both operands in shared memory.
@@ -84,68 +93,86 @@ struct MainLoop {
   static constexpr bool EACH_COLUMN = SAME<typename C::Scale, Fp32Scale>;
   using Partial = Floats<PART / 2>;
 
-  // Read them before the step's first wgmma: later, these loads would queue behind its reads.
-  DEVICE Floats<2> row_scales(int stage, int part) const {
-    if (!C::SCALED) return {1.f, 1.f};
+  // Those of a thread's two rows, and the one that a part's columns share.
+  struct PartScales {
+    Floats<2> of_rows;
+    float of_columns;
+  };
+
+  // A load queues behind the reads of any wgmma that is running, so it has to come long before its use.
+  DEVICE PartScales load_scales(int stage, int part) const {
+    if (!C::SCALED) return {{1.f, 1.f}, 1.f};
     const float* scales = reinterpret_cast<const float*>(shared.scale_words(stage));
-    const float shared_by_columns = EACH_COLUMN ? 1.f : scales[TILE_ROWS + part];
-    return {scales[upper_row()] * shared_by_columns, scales[upper_row() + 8] * shared_by_columns};
+    return {{scales[upper_row()], scales[upper_row() + 8]}, EACH_COLUMN ? 1.f : scales[TILE_ROWS + part]};
   }
 
   // Waits until `partial` is complete and adds it. With `is_last`, it releases the stage as soon as it can.
   template <int STILL_RUNNING>
-  DEVICE void promote(Sums& sums, Partial& partial, Floats<2> of_rows, int stage, int part, bool is_last) const {
+  DEVICE void promote(Sums& sums, Partial& partial, PartScales scales, int stage, int part, bool is_last) const {
+    // A load has a thread's scales for 16 columns. Where there are registers, the first ones come before the wait.
+    constexpr int LOADS = EACH_COLUMN ? PART / 16 : 0, EARLY = C::WIDTH == 256 || C::FLAT ? 2 : 0;
+    const float4* words = reinterpret_cast<const float4*>(shared.scale_words(stage) + TILE_ROWS + part * PART);
+    Floats<4> of_columns[PART / 16];
+#pragma unroll
+    for (int i = 0; i < LOADS && i < EARLY; ++i) of_columns[i] = to_floats(words[4 * i + lane % 4]);
     wgmma_wait<STILL_RUNNING>();
     pin(partial);
     if (is_last && !EACH_COLUMN) release(stage);
-    const float4* of_columns = reinterpret_cast<const float4*>(shared.scale_words(stage) + TILE_ROWS + part * PART);
+#pragma unroll
+    for (int i = EARLY; i < LOADS; ++i) of_columns[i] = to_floats(words[4 * i + lane % 4]);
 #pragma unroll
     for (int i = 0; i < PART / 2; ++i) {
-      float scale = of_rows[i / 2 % 2];
-      if constexpr (EACH_COLUMN) {
-        const float4 four = of_columns[i / 8 * 4 + threadIdx.x % 4];
-        scale *= i % 8 < 4 ? (i % 2 ? four.y : four.x) : (i % 2 ? four.w : four.z);
-      }
-      sums[part * PART / 2 + i] = fmaf(partial[i], scale, sums[part * PART / 2 + i]);
+      const float of_column = EACH_COLUMN ? of_columns[i / 8][i % 8 / 4 * 2 + i % 2] : scales.of_columns;
+      float& sum = sums[part * PART / 2 + i];
+      sum = fmaf(partial[i], scales.of_rows[i / 2 % 2] * of_column, sum);
     }
-    if (is_last && EACH_COLUMN) __syncwarp(), release(stage);
+    if (is_last && EACH_COLUMN) release(stage);
+  }
+
+  // 256 columns leave registers for only one part, so the time from one's end to the next one's start counts. The next
+  // stage and its scales are therefore fetched while the second part runs.
+  DEVICE void run_promoted_halves(Sums& sums) {
+    int stage = acquire();
+    Array<PartScales, 2> scales = {load_scales(stage, 0), load_scales(stage, 1)};
+    sums = {};
+#pragma unroll 1
+    for (int step = 0; step < tile.steps; ++step) {
+      Partial partial;
+      start(partial, stage, 0, false);
+      promote<0>(sums, partial, scales[0], stage, 0, false);
+      start(partial, stage, PART, false);
+      const int next = step + 1 < tile.steps ? acquire() : stage;
+      const Array<PartScales, 2> next_scales = {load_scales(next, 0), load_scales(next, 1)};
+      promote<0>(sums, partial, scales[1], stage, 1, true);
+      stage = next, scales = next_scales;
+    }
+  }
+
+  // Each of these steps runs while the one before it is added. No wgmma may cross a loop's edge, or the compiler
+  // serialises them all.
+  template <int STEPS>
+  DEVICE void promote_steps(Sums& sums) {
+    Partial partials[STEPS];
+    PartScales scales[STEPS];
+    int stages[STEPS];
+#pragma unroll
+    for (int i = 0; i < STEPS; ++i) {
+      stages[i] = acquire();
+      scales[i] = load_scales(stages[i], 0);
+      start(partials[i], stages[i], 0, false);
+      if (i > 0) promote<1>(sums, partials[i - 1], scales[i - 1], stages[i - 1], 0, true);
+    }
+    promote<0>(sums, partials[STEPS - 1], scales[STEPS - 1], stages[STEPS - 1], 0, true);
   }
 
   DEVICE void run_promoted(Sums& sums) {
-    constexpr int PARTS = C::WIDTH / PART;
+    constexpr int STEPS = C::SWAP ? 1 : C::WIDTH == 32 ? 4 : 2;
     int step = 0;
     sums = {};
-    // With registers for two parts, one step runs while the one before it is added. No wgmma may cross the loop's edge,
-    // or the compiler serialises them all.
-    if constexpr (!C::SWAP && PARTS == 1) {
 #pragma unroll 1
-      for (; step + 1 < tile.steps; step += 2) {
-        Partial partials[2];
-        Floats<2> scales[2];
-        int stages[2];
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          stages[i] = acquire();
-          scales[i] = row_scales(stages[i], 0);
-          start(partials[i], stages[i], 0, false);
-        }
-        promote<1>(sums, partials[0], scales[0], stages[0], 0, true);
-        promote<0>(sums, partials[1], scales[1], stages[1], 0, true);
-      }
-    }
+    for (; STEPS > 1 && step + STEPS <= tile.steps; step += STEPS) promote_steps<STEPS>(sums);
 #pragma unroll 1
-    for (; step < tile.steps; ++step) {
-      const int stage = acquire();
-      Floats<2> scales[PARTS];
-#pragma unroll
-      for (int part = 0; part < PARTS; ++part) scales[part] = row_scales(stage, part);
-#pragma unroll
-      for (int part = 0; part < PARTS; ++part) {
-        Partial partial;
-        start(partial, stage, part * PART, false);
-        promote<0>(sums, partial, scales[part], stage, part, part == PARTS - 1);
-      }
-    }
+    for (; step < tile.steps; ++step) promote_steps<1>(sums);
   }
 
   // This warp's 16 weight rows, for one of a step's two blocks of 32.
@@ -154,8 +181,7 @@ struct MainLoop {
     using Scale = typename C::Scale;
     const u8* rows = shared.stage(stage) + C::COLUMN_BYTES;
     if constexpr (C::PACKED) {
-      const u8* place = rows + (threadIdx.x / 32 * 2 + block) * Packed::BLOCK_BYTES;
-      return Packed::decode<typename C::A>(Packed::load_shared(place, threadIdx.x % 32));
+      return Packed::decode<typename C::A>(Packed::load_shared(rows + block * Packed::BLOCK_BYTES, places));
     } else {
       const int t = threadIdx.x % 4;
       const u32 k = u32(tile.first_step + step) * C::STEP_K % Scale::WORD_K + 32 * block + 8 * t;
@@ -187,12 +213,14 @@ struct MainLoop {
     Array<Fragments, 2> even, odd;
     sums = {};
     pin(sums);
+    // A copy of the step for an odd last one saves up to 3%, but with microscaled weights it is slow to compile.
 #pragma unroll 1
-    for (int step = 0; step + 1 < tile.steps; step += 2) {
+    for (int step = 0; step + C::PACKED < tile.steps; step += 2) {
       one_step(even, step);
+      if (!C::PACKED && step + 1 == tile.steps) break;
       one_step(odd, step + 1);
     }
-    if (tile.steps % 2) one_step(even, tile.steps - 1);
+    if (C::PACKED && tile.steps % 2) one_step(even, tile.steps - 1);
     wgmma_wait<0>();
     pin(sums);
     release(previous);

@@ -19,6 +19,7 @@ struct TileOrder {
   int height_log2;      // the other bands'
   int full_bands;
   int units;
+  int first_row;  // another launch has those before it
 };
 
 // The copy engine is slow to fill rows past a matrix's end with zeros. So the last, short box has a map of its own, and
@@ -58,12 +59,12 @@ struct Config {
   using B = B_;
   using Scale = Scale_;
   static constexpr int WIDTH = WIDTH_;
-  static constexpr bool WIDE = FORM == WIDE_FORM, FLAT = FORM == FLAT_FORM;
+  static constexpr bool WIDE = FORM == WIDE_FORM, NARROW = FORM == NARROW_FORM, FLAT = FORM == FLAT_FORM;
   static constexpr bool PROMOTE = PROMOTE_;
 
   static constexpr bool PACKED = SAME<B, Packed>;
   static constexpr bool DEQUANTISE = A::BITS == 16 && B::BITS < 16;
-  static constexpr bool SWAP = DEQUANTISE || FORM == NARROW_FORM;  // whether the weights are the rows
+  static constexpr bool SWAP = DEQUANTISE || NARROW;  // whether the weights are the rows
   static constexpr int STEP_K = 128 * 8 / A::BITS;
 
   // A stage holds the columns' tile and then the rows'. Its scale words lie apart, those of the rows first.
@@ -74,12 +75,17 @@ struct Config {
   static constexpr bool SCALED = !SAME<Scale, NoScale>;
   static constexpr int COLUMN_SCALES = SAME<Scale, Fp32TileScale> ? 2 : SAME<Scale, Fp32Scale> ? WIDTH : 0;
   static constexpr int SCALE_WORDS = SCALED ? TILE_ROWS + COLUMN_SCALES : 0;
-  // Wide FP8 tiles are short of shared-memory bandwidth, so there one lane of the scale copier arrives for all, a step
-  // late. Elsewhere each lane arrives as its copies land.
-  static constexpr int SCALE_ARRIVALS = !SCALED ? 0 : WIDE && !DEQUANTISE ? 1 : 32;
+  // In wide FP8 tiles the scale copier waits for its copies and arrives a step late, which is quicker than having each
+  // copy arrive as it lands.
+  static constexpr bool LATE_SCALES = WIDE && !DEQUANTISE;
+  // A consumer warp's arrivals on its own block's empty barrier. Racecheck follows a read of the scales only to the
+  // arrival of the lane that made it, so with scales every lane arrives.
+  static constexpr int OWN_RELEASES = SCALED ? 32 : 1;
   static constexpr int STAGE_SLABS = STAGE_BYTES / (2 * SLAB_BYTES);  // a consumer's, in a borrowed stage
 
   using Sums = Floats<WIDTH / 2>;
+
+  static DEVICE Epilogue epilogue(const Params& p) { return settle<A, B, Scale>(p.epilogue); }
 };
 
 struct Barriers {
@@ -110,15 +116,6 @@ struct Shared {
   DEVICE u32* scale_words(int i) const { return scales + i * C::SCALE_WORDS; }
   DEVICE u32 full(int i) const { return shared_address(barriers->full + i); }
   DEVICE u32 empty(int i) const { return shared_address(barriers->empty + i); }
-
-  // Tells one of the producers that write to stage i that `warps` consumer warps are done with it.
-  DEVICE void release(int i, int block, int warps = 1) const {
-    if constexpr (C::WIDE) {
-      mbarrier_arrive_remote(mapa(empty(i), block), warps);
-    } else {
-      mbarrier_arrive(empty(i), warps);
-    }
-  }
 };
 
 // A place in the ring. Consumers wait for `phase`, and producers for the one before it.
@@ -169,6 +166,7 @@ struct Schedule {
     const u32 down = within - (full ? across << order.height_log2 : across * order.last_height.value);
     index = unit;
     row = ((((band << order.height_log2) + down) << multicast()) + (multicast() ? rank : 0)) * TILE_ROWS;
+    if (C::WIDE) row += order.first_row;
     column = across * C::WIDTH;
   }
 };

@@ -16,10 +16,8 @@ struct Slabs {
   const Params& p;
   const Shared<C>& shared;
 
-  // With 16-bit tokens, the output has their type and there is no addend. Saying so shortens the code and its compile.
-  static constexpr bool PLAIN_OUTPUT = C::A::BITS == 16 && !C::SCALED;
-  DEVICE int out_type() const { return !PLAIN_OUTPUT ? p.epilogue.out_type : SAME<typename C::A, Fp16> ? FP16 : BF16; }
-  DEVICE bool has_addend() const { return !PLAIN_OUTPUT && p.epilogue.addend; }
+  DEVICE int out_type() const { return C::epilogue(p).out_type; }
+  DEVICE bool has_addend() const { return C::epilogue(p).addend; }
 
   DEVICE int slab_columns() const { return out_type() == FP32 ? 32 : 64; }
   DEVICE int count() const { return out_type() == FP32 ? C::WIDTH / 32 : C::WIDTH / 64; }
@@ -96,7 +94,8 @@ struct Slabs {
         store(slab);
         if (!ends_stage(slab)) continue;
         tma_store_wait_read();
-        for (int block = 0; block < p.cluster.value; ++block) shared.release(stage, block, 4);
+        mbarrier_arrive(shared.empty(stage), 4 * C::OWN_RELEASES);
+        if (tile.multicast()) mbarrier_arrive_remote(mapa(shared.empty(stage), tile.rank ^ 1), 4);
         stage = stage + 1 == shared.stages ? 0 : stage + 1;
       }
     } while (tile.next());
@@ -105,23 +104,24 @@ struct Slabs {
     tma_store_wait_read();
   }
 
-  // The terms of a consumer thread's two rows. Of the two scale vectors, the columns' gives only its first entry here.
-  struct RowTerms {
+  // A consumer goes through its sums in groups of 64 columns.
+  static constexpr int GROUPS = C::WIDTH / 64;
+  using Group = Floats<32>;
+
+  // The terms of a consumer thread's two rows. Of the two scale vectors, the columns' gives only its first entry there.
+  // If the weights are the columns, each lane also fetches the terms of two columns a group, for its whole warp.
+  struct Terms {
     Floats<2> scales;
     float uniform_scale;
     Words<2> biases;
+    Words<2> column_scales[GROUPS];
+    u32 column_biases[GROUPS];
   };
 
-  DEVICE bool has_terms() const {
-    const Epilogue& e = p.epilogue;
-    return e.scale_m.data || e.scale_n.data || e.bias.data || e.alpha != 1.f;
-  }
-
-  DEVICE RowTerms load_terms(const Schedule<C>& tile) const {
-    const Epilogue& e = p.epilogue;
-    if (!has_terms()) return {};
-    const Vector& across = C::SWAP ? e.scale_m : e.scale_n;
-    RowTerms terms{{}, across.stride ? 1.f : load_scale(across, 0), {}};
+  DEVICE Terms load_terms(const Schedule<C>& tile) const {
+    const Epilogue e = C::epilogue(p);
+    const Vector across = C::SWAP ? e.scale_m : e.scale_n;
+    Terms terms{{}, across.stride ? 1.f : load_scale(across, 0)};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = min(tile.row + int(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + 8 * i, tile.rows() - 1);
@@ -132,80 +132,115 @@ struct Slabs {
         terms.scales[i] = load_scale(e.scale_m, row);
       }
     }
-    if (const int n = tile.column + 8 * threadIdx.x; !C::SWAP && threadIdx.x < C::WIDTH / 8 && n < p.n) {
-      if (e.scale_n.stride) prefetch_l1(entry(e.scale_n, n));
-      if (e.bias.data) prefetch_l1(entry(e.bias, n));
+    // Vectors along the columns are contiguous and aligned, N is even, and a bias there has 16 bits.
+    if constexpr (!C::SWAP) {
+      const int n = tile.column + threadIdx.x % 32 * 2;
+      const int scales_left = e.scale_n.stride ? p.n - n : 0, biases_left = e.bias.data ? p.n - n : 0;
+#pragma unroll
+      for (int i = 0; i < GROUPS; ++i) {
+        terms.column_scales[i] = load_or_zeros<8>(entry(e.scale_n, n) + 256 * i, 64 * i < scales_left);
+        terms.column_biases[i] = load_or_zeros<4>(entry(e.bias, n) + 128 * i, 64 * i < biases_left)[0];
+      }
     }
     return terms;
   }
 
   // A consumer's side. `parity` is that of the number of tiles that it has finished.
-  DEVICE void finish(Sums& sums, const RowTerms& terms, const Schedule<C>& tile, Cursor& cursor, u32 parity) const {
-    if (has_terms()) apply_terms(sums, terms, tile);
-    if (out_type() == FP32) {
-      each_slab<16>(cursor, parity, [&](u8* slab, int first) { combine_fp32(slab, sums, first); });
-    } else if (out_type() == FP16) {
-      each_slab<32>(cursor, parity, [&](u8* slab, int first) { combine_half<Fp16>(slab, sums, first); });
+  DEVICE void finish(Sums& sums, const Terms& terms, Cursor& cursor, u32 parity) const {
+    apply(terms, sums);
+    if (out_type() == USUAL_TYPE) {
+      write_groups<USUAL_TYPE>(sums, cursor, parity);
     } else {
-      each_slab<32>(cursor, parity, [&](u8* slab, int first) { combine_half<Bf16>(slab, sums, first); });
+      write_groups<ANY_TYPE>(sums, cursor, parity);
     }
   }
 
  private:
-  // Vectors along the columns are contiguous and aligned, N is even, and a bias there has 16 bits.
-  DEVICE void apply_terms(Sums& sums, const RowTerms& terms, const Schedule<C>& tile) const {
-    const Epilogue& e = p.epilogue;
-    if (C::SWAP || e.scale_m.data || e.scale_n.data || e.alpha != 1.f) {
+  static constexpr int USUAL_TYPE = SAME<typename C::A, Fp16> ? FP16 : BF16;
+
+  DEVICE void apply(const Terms& terms, Sums& sums) const {
+    const Epilogue e = C::epilogue(p);
+    if (e.scale_m.data || e.scale_n.data || e.alpha != 1.f || (C::SWAP && e.bias.data)) {
 #pragma unroll
       for (int i = 0; i < C::WIDTH / 2; ++i) {
         const float scale = e.alpha * terms.uniform_scale * terms.scales[i / 2 % 2];
         sums[i] = C::SWAP ? fmaf(sums[i], scale, bits_to_float(terms.biases[i / 2 % 2], e.bias_type)) : sums[i] * scale;
       }
     }
-    if constexpr (!C::SWAP) {
-      const int n = tile.column + threadIdx.x % 4 * 2;
-      if (C::A::BITS == 8 && !C::SCALED && e.scale_n.stride) {
-        const float2* scales = reinterpret_cast<const float2*>(entry(e.scale_n, n));
+    // Sums 4 j to 4 j + 3 are of the two columns that this lane fetched for group j / 8.
+    const auto from_lane = [](u32 value, int j) { return __shfl_sync(~0u, value, j % 8 * 4 + threadIdx.x % 4); };
+    if (!C::SWAP && e.scale_n.stride) {
 #pragma unroll
-        for (int j = 0; j < C::WIDTH / 8; ++j) {
-          const float2 pair = 8 * j < p.n - n ? scales[4 * j] : float2{};
-          sums[4 * j] *= pair.x, sums[4 * j + 1] *= pair.y, sums[4 * j + 2] *= pair.x, sums[4 * j + 3] *= pair.y;
-        }
+      for (int j = 0; j < C::WIDTH / 8; ++j) {
+        const Words<2> pair = {from_lane(terms.column_scales[j / 8][0], j),
+                               from_lane(terms.column_scales[j / 8][1], j)};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[4 * j + i] *= __uint_as_float(pair[i % 2]);
       }
-      if (e.bias.data) {
-        const u32* biases = reinterpret_cast<const u32*>(entry(e.bias, n));
+    }
+    if (!C::SWAP && e.bias.data) {
 #pragma unroll
-        for (int j = 0; j < C::WIDTH / 8; ++j) {
-          const u32 bits = 8 * j < p.n - n ? biases[4 * j] : 0;
-          const bool is_fp16 = C::A::BITS == 16 ? SAME<typename C::A, Fp16> : e.bias_type == FP16;
-          const float2 pair = is_fp16 ? Fp16::unpack(bits) : Bf16::unpack(bits);
-          sums[4 * j] += pair.x, sums[4 * j + 1] += pair.y, sums[4 * j + 2] += pair.x, sums[4 * j + 3] += pair.y;
-        }
+      for (int j = 0; j < C::WIDTH / 8; ++j) {
+        const u32 bits = from_lane(terms.column_biases[j / 8], j);
+        const float2 pair = e.bias_type == FP16 ? Fp16::unpack(bits) : Bf16::unpack(bits);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[4 * j + i] += i % 2 ? pair.y : pair.x;
       }
     }
   }
 
-  template <int SLAB_SUMS, class Combine>
-  DEVICE void each_slab(Cursor& cursor, u32 parity, Combine combine) const {
-    const int consumer = __shfl_sync(~0u, threadIdx.x / 128, 0);  // uniform, or the ring's cursor would not be
-    // This also shows that the slab thread has seen the last tile's borrowed slabs, whose barriers are about to flip.
-    mbarrier_wait(free_barrier(consumer, borrowed()), parity);
+  // Registers have no run-time index, so each group has a branch. The asm keeps these from becoming selections.
+  template <int CASE = 0>
+  static DEVICE Group take_group(const Sums& sums, int group) {
+    if constexpr (CASE + 1 < GROUPS) {
+      if (group != CASE) return take_group<CASE + 1>(sums, group);
+    }
+    Group values;
 #pragma unroll
-    for (int slab = 0; slab < C::WIDTH / 2 / SLAB_SUMS; ++slab) {
+    for (int i = 0; i < 32; ++i) asm volatile("mov.f32 %0, %1;" : "=f"(values[i]) : "f"(sums[32 * CASE + i]));
+    return values;
+  }
+
+  // Only the usual type is worth the time that its unrolled loop takes to compile.
+  template <int TYPE>
+  DEVICE void write_groups(const Sums& sums, Cursor& cursor, u32 parity) const {
+    const int type = TYPE == ANY_TYPE ? out_type() : TYPE;
+    const int consumer = __shfl_sync(~0u, threadIdx.x / 128, 0);  // uniform, or the ring's cursor would not be
+    const auto acquire = [&](int slab) {
       const bool in_ring = slab < borrowed();
       mbarrier_wait(in_ring ? shared.full(cursor.stage) : free_barrier(consumer, slab),
                     in_ring ? cursor.phase : parity);
-      combine(buffer(consumer, slab, cursor.stage), slab * SLAB_SUMS);
+      return buffer(consumer, slab, cursor.stage);
+    };
+    const auto publish = [&](int slab) {
       fence_proxy_async();
       __syncwarp();
       if (threadIdx.x % 32 == 0) mbarrier_arrive(ready_barrier(consumer, slab));
-      if (in_ring && ends_stage(slab)) cursor.advance(shared.stages);
+      if (slab < borrowed() && ends_stage(slab)) cursor.advance(shared.stages);
+    };
+    // This also shows that the slab thread has seen the last tile's borrowed slabs, whose barriers are about to flip.
+    mbarrier_wait(free_barrier(consumer, borrowed()), parity);
+#pragma unroll(TYPE == ANY_TYPE ? 1 : GROUPS)
+    for (int group = 0; group < GROUPS; ++group) {
+      const Group values = take_group(sums, group);
+      int slab = type == FP32 ? 2 * group : group;
+      u8* place = acquire(slab);
+      if (type == FP32) {
+        combine_fp32(place, values, 0);
+        publish(slab++);
+        combine_fp32(acquire(slab), values, 16);
+      } else if (TYPE != BF16) {
+        combine_half<Fp16>(place, values);
+      } else {
+        combine_half<Bf16>(place, values);
+      }
+      publish(slab);
     }
   }
 
   // The slab is 64 tokens of 128 bytes, swizzled.
   template <class Half>
-  DEVICE void combine_half(u8* slab, Sums& sums, int first) const {
+  DEVICE void combine_half(u8* slab, Group values) const {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const auto address = [&](int j) {
       const int token = C::SWAP ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
@@ -219,18 +254,18 @@ struct Slabs {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const float2 addend = Half::unpack(pairs[i / 8][i / 2 % 4]);
-        sums[first + i] = fmaf(p.epilogue.beta, i % 2 ? addend.y : addend.x, sums[first + i]);
+        values[i] = fmaf(p.epilogue.beta, i % 2 ? addend.y : addend.x, values[i]);
       }
     }
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const auto pair = [&](int q) { return Half::pack(sums[first + 8 * j + 2 * q], sums[first + 8 * j + 2 * q + 1]); };
+      const auto pair = [&](int q) { return Half::pack(values[8 * j + 2 * q], values[8 * j + 2 * q + 1]); };
       stmatrix_x4<C::SWAP>(address(j), {pair(0), pair(1), pair(2), pair(3)});
     }
   }
 
   // The slab is 64 tokens of 128 bytes, swizzled; or with SWAP, 32 tokens of 256 bytes, plain.
-  DEVICE void combine_fp32(u8* slab, const Sums& sums, int first) const {
+  DEVICE void combine_fp32(u8* slab, const Group& values, int first) const {
     const int warp = threadIdx.x / 32 % 4, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     constexpr int NEXT_COLUMN = C::SWAP ? 64 : 1;
     const auto pair_at = [&](int i) {
@@ -244,6 +279,6 @@ struct Slabs {
       for (int i = 0; i < 16; ++i) addends[i] = pair_at(i)[i % 2 * NEXT_COLUMN];
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i) pair_at(i)[i % 2 * NEXT_COLUMN] = fmaf(p.epilogue.beta, addends[i], sums[first + i]);
+    for (int i = 0; i < 16; ++i) pair_at(i)[i % 2 * NEXT_COLUMN] = fmaf(p.epilogue.beta, addends[i], values[first + i]);
   }
 };

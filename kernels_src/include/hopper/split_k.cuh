@@ -35,9 +35,8 @@ struct SplitK {
   // Fetches the terms before the main loop, so that the end does not wait for device memory. Unlike loads, a warp's
   // prefetches are not merged, so no two threads ask for the same sector.
   DEVICE void prepare() {
-    const Epilogue& e = p.epilogue;
+    const Epilogue e = C::epilogue(p);
     const int i = threadIdx.x;
-    if (splits() > 1 && p.own_slabs) cluster_arrive_relaxed();
     if constexpr (HAS_SPARE_REGISTERS) {
       columns = load_column_terms<4>(e, first_n(), p.n);
     } else if (const int n = tile.row + 4 * i; i < TILE_ROWS / 4 && n < p.n) {
@@ -56,7 +55,7 @@ struct SplitK {
   }
 
   DEVICE void finish(const typename C::Sums& sums) {
-    const Epilogue& e = p.epilogue;
+    const Epilogue e = C::epilogue(p);
     send(sums);
     if (!HAS_SPARE_REGISTERS) columns = load_column_terms<4>(e, first_n(), p.n);
     // With two warps a scheduler, each instruction costs several clocks, so the usual outputs get loops of their own.
@@ -104,7 +103,7 @@ struct SplitK {
 
   template <int TYPE>
   DEVICE void add_and_store() const {
-    const Epilogue& e = p.epilogue;
+    const Epilogue e = C::epilogue(p);
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int n = first_n(), end = n < p.n ? m_end() : 0, m_step = 2 * WARPS * splits();
     Outputs<4, TYPE> outputs[2] = {{1.f}, {1.f}};
