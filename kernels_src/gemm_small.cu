@@ -163,7 +163,7 @@ struct Batch {
     for (int i = 0; i < UNITS * RUNS * GROUPS; ++i) {
       const int unit = i / (RUNS * GROUPS), run = i / GROUPS % RUNS, j = i % GROUPS;
       const Words<4> token = run_of<A, FOLDED>(tokens[unit][j], run, token_scales[unit][j][run * SCALES / RUNS]);
-      multiply_runs<A, Scale, SAME<A, Bf16> || SAME<Scale, MxScale>>(sums[j], weights_of<FOLDED>(unit, run), token);
+      multiply_runs<Choose<NVFP4, Fp16, Decoded<A, Scale>>>(sums[j], weights_of<FOLDED>(unit, run), token);
     }
   }
 

@@ -115,10 +115,10 @@ struct Stage {
             const u32* row_scales = b.words + row + 16 * i + lane / 4;
             const u32* token_scales = a.words + token + 8 * j + lane % 4 * 2;
             Floats<4> partial{};
-            multiply_runs<A, Scale>(partial, rows, columns[j]);
+            multiply_runs<Decoded<A, Scale>>(partial, rows, columns[j]);
             add_scaled(sums[i][j], partial, {row_scales[0], row_scales[8]}, {token_scales[0], token_scales[1]});
           } else {
-            multiply_runs<A, Scale>(sums[i][j], rows, columns[j]);
+            multiply_runs<Decoded<A, Scale>>(sums[i][j], rows, columns[j]);
           }
         }
       }

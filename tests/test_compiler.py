@@ -110,6 +110,14 @@ def test_a_fault_in_any_of_them_reaches_the_caller(place):
     assert compiler.cached(BUILTIN)
 
 
+def test_they_compile_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert compiler.get_cubins([USERS, BUILTIN]) == [compiler.cached(USERS), compiler.cached(BUILTIN)]
+
+
 def test_they_compile_in_a_thread_that_outlives_the_main_one():
     code = """
 import threading

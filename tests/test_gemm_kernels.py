@@ -7,8 +7,6 @@ from backends import bits
 from gemm_cases import BF16, E4M3, E5M2, FORMATS, FP4, FP16, FP32, Case, Problem, check_every_plan, random_case
 from quantizing import huge_zeros
 
-from nvkern.gemm import choice
-
 EDGES = {
     "one_row": Problem(1, 77, 1096, "bias", constant_b=True),
     "under_one_step": Problem(3, 5, 8),
@@ -85,9 +83,8 @@ def test_fp8_results(backend, dtype, m, adds, layout):
     ],
     ids=str,
 )
-def test_several_tiles_a_block(gpu, monkeypatch, name, k, adds, dtype):
+def test_several_tiles_a_block(gpu, name, k, adds, dtype):
     """Over 300 tiles of 128 x 256, whichever way they lie, and an odd number of them along each side."""
-    monkeypatch.setattr(choice, "_OTHER_CANDIDATES", 100)  # every width, with and without a tail
     check_every_plan(Case(name, Problem(2100, 4700, k, adds, dtype, constant_b=True)), gpu)
 
 

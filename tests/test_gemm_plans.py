@@ -12,6 +12,7 @@ from gemm_cases import BF16, BLOCK, E4M3, E8M0, FORMATS, FP4, FP16, FP32, MN_K4,
 import nvkern
 from nvkern import dispatch, plan
 from nvkern.formats import ceil_div, round_up
+from nvkern.gemm.product import BITS
 from nvkern.runtime import compiler, params
 from nvkern.runtime.gpu import TYPICAL
 from nvkern.runtime.launch import MAX_GRID
@@ -130,13 +131,13 @@ def test_every_candidate_can_be_launched_and_has_a_name_of_its_own(arch):
 
 
 def needed_bytes(launch):
-    """For a ring of two stages, as a constant expression in the kernel's own types."""
-    arguments = launch.variant.name.partition("<")[2].removesuffix(">")
-    stage = f"Config<{arguments}>::STAGE_BYTES + 4 * Config<{arguments}>::SCALE_WORDS"
-    return f"2 * ({stage} + {launch.params.get('own_slabs', 0)} * SLAB_BYTES) + sizeof(Barriers)"
+    """For the shortest ring that cannot deadlock, as a constant expression in the kernel's own types."""
+    config = f"Config<{launch.variant.name.partition('<')[2]}"
+    ring = f"{config}::LEAST_STAGES * ({config}::STAGE_BYTES + 4 * {config}::SCALE_WORDS)"
+    return f"{ring} + 2 * {launch.params.get('own_slabs', 0)} * SLAB_BYTES + sizeof(Barriers)"
 
 
-def test_every_hopper_candidate_grants_shared_memory_for_two_stages():
+def test_every_hopper_candidate_grants_shared_memory_for_its_ring():
     """A kernel takes its number of stages from that grant, and the host only estimates their size."""
     candidates = (each for gpu in TYPICAL.values() for op, arguments in calls() for each in op.choose(arguments, gpu))
     launches = [launch for each in candidates for launch in each.launches if launch.variant.file == "gemm_wgmma.cu"]
@@ -160,3 +161,11 @@ def test_the_launches_of_a_wide_plan_cover_each_row_once():
         assert row == round_up(rows, unit_rows)
         tails += len(launches) == 2
     assert tails > 0
+
+
+def test_every_warp_of_a_small_plan_but_at_most_one_has_a_batch():
+    plans = (each for op, arguments in calls() for each in op.choose(arguments, TYPICAL["sm_90a"]))
+    for (launch,) in (each.launches for each in plans if each.config.get("kernel") == "small"):
+        _, weights, _, _, units, _ = launch.variant.name.split(", ")
+        batch_k = int(units) * (32 if weights == "Packed" else 512 // BITS[weights])
+        assert launch.grid[2] * launch.block // 32 <= ceil_div(launch.params["k"], batch_k) + 1

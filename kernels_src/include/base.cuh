@@ -19,6 +19,17 @@ constexpr bool SAME = false;
 template <class A>
 constexpr bool SAME<A, A> = true;
 
+template <bool FIRST, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Choose = typename Choice<FIRST, A, B>::Type;
+
 // An array that can be passed and returned by value.
 template <class T, int N>
 struct Array {

@@ -88,7 +88,9 @@ def _ranked_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
             shares, shared = True, Narrow(best.width, 2 * best.splits, 2)
         best, other = (shared, alone) if shares else (alone, shared)
         others.insert(0, other)
-    return (tiling.plan(p, gpu) for tiling in [best, *others[:_OTHER_CANDIDATES]])
+    # The wide ones are all offered, so that a tuned one stays on offer through its range of token counts.
+    others = [tiling for rank, tiling in enumerate(others) if rank < _OTHER_CANDIDATES or isinstance(tiling, Wide)]
+    return (tiling.plan(p, gpu) for tiling in [best, *others])
 
 
 def _narrow_tilings(p: Product, gpu: Gpu) -> Iterator[Narrow]:
@@ -122,7 +124,7 @@ def _wide_cost_us(p: Product, gpu: Gpu, tiling: Wide) -> float:
     for part in tiling.parts(p, gpu):
         waves = ceil_div(part.down * part.across * tiling.cluster, gpu.sms)
         total += waves * (steps * steps_us[part.width] + part.width / 128)
-    return total
+    return total * (1.03 if tiling.cluster == 1 else 1)  # multicast saves power
 
 
 def _cost_us(p: Product, gpu: Gpu, tiling: Narrow | Wide) -> float:

@@ -16,7 +16,7 @@ from nvkern.runtime.sources import Variant, variant
 SMALL_TILE_N = 16
 TILE = 128
 _MAX_BAND_LOG2 = 4
-_LEAST_PAIR_BATCHES = 28  # with fewer, one block has a warp for each
+_LEAST_PAIR_BATCHES = 28  # with fewer, the exchange of sums costs more than the second block saves
 
 
 def _params(p: Product) -> dict[str, Any]:
@@ -84,15 +84,16 @@ def small_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
         warps -= warps % 4  # the arithmetic counts, so an SM's four schedulers get equal shares
     elif blocks_per_sm > 4 and groups == 1:
         warps = 16 if blocks_per_sm > 8 else 8  # with little arithmetic, many waves of short blocks stream better
-    warps = min(max(warps, 4), batches)
+    own_batches = ceil_div(batches, splits)
+    warps = min(max(warps, 4), own_batches)
     is_long = batches > 4 * groups * warps * splits and not p.format.is_microscaled
     default = Small(warps, splits, int(blocks_per_sm <= 4 and (is_long or overlaps or not p.constant_b)))
 
-    others = [dataclasses.replace(default, warps=count) for count in (4, 8, 16) if count != warps and count <= batches]
+    others = [dataclasses.replace(default, warps=count) for count in (4, 8, 16) if warps != count <= own_batches]
     if gpu.has_pdl:
         others.append(dataclasses.replace(default, prefetch=1 - default.prefetch))
-    if gpu.has_clusters and tiles <= 2 * gpu.sms:
-        others.append(Small(min(warps, 16), 3 - splits, default.prefetch))
+    if gpu.has_clusters and tiles <= 2 * gpu.sms and batches > 1:
+        others.append(Small(min(warps, 16, ceil_div(batches, 3 - splits)), 3 - splits, default.prefetch))
     return (each.plan(p) for each in [default, *others])
 
 

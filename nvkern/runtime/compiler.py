@@ -177,8 +177,9 @@ def get_cubins(programs: Sequence[Program]) -> list[Cubin]:
     with _callers_locale(), contextlib.ExitStack() as threads:
         for program in programs[1:]:
             thread = threading.Thread(target=attempt, args=(program,))
-            thread.start()
-            threads.callback(thread.join)
+            with contextlib.suppress(RuntimeError):  # no more threads can start, so this one does the work
+                thread.start()
+                threads.callback(thread.join)
         found |= {program: get_cubin(program) for program in programs[:1]}
     return [found.get(program) or get_cubin(program) for program in programs]
 

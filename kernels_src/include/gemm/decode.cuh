@@ -78,12 +78,15 @@ DEVICE Words<4> decode_run(uint2 run, u32 scale) {
   }
 }
 
-// d += weights tokens^T, for 32 values along K. A is the tokens' type before decoding.
-template <class A, class Scale, bool IS_BF16 = SAME<A, Bf16> || Scale::MICRO>
+// The type that decode_run gives, or that of 16-bit tokens A.
+template <class A, class Scale>
+using Decoded = Choose<SAME<A, Bf16> || Scale::MICRO, Bf16, Fp16>;
+
+// d += weights tokens^T, for 32 values along K.
+template <class Half>
 DEVICE void multiply_runs(Floats<4>& d, const Fragments& weights, const Words<4>& tokens) {
-  constexpr auto mma = IS_BF16 ? mma_m16n8k16<Bf16> : mma_m16n8k16<Fp16>;
-  mma(d, weights[0], tokens[0], tokens[1]);
-  mma(d, weights[1], tokens[2], tokens[3]);
+  mma_m16n8k16<Half>(d, weights[0], tokens[0], tokens[1]);
+  mma_m16n8k16<Half>(d, weights[1], tokens[2], tokens[3]);
 }
 
 // Adds such a partial sum under its fp32 scales. They meet first, so that a huge one and a tiny one cancel.

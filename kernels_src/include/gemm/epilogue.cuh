@@ -22,6 +22,7 @@ struct Epilogue {
 };
 
 // The same epilogue, with what the operands' formats imply spelled out, so that the compiler leaves the rest out.
+// It is not for gemm_tiled.cu, whose dense kernel also stands in for every format where K is 0.
 template <class A, class B, class Scale>
 DEVICE Epilogue settle(Epilogue e) {
   if constexpr (A::BITS == 16 && SAME<Scale, NoScale>) {

@@ -75,9 +75,10 @@ struct Config {
   static constexpr bool SCALED = !SAME<Scale, NoScale>;
   static constexpr int COLUMN_SCALES = SAME<Scale, Fp32TileScale> ? 2 : SAME<Scale, Fp32Scale> ? WIDTH : 0;
   static constexpr int SCALE_WORDS = SCALED ? TILE_ROWS + COLUMN_SCALES : 0;
-  // In wide FP8 tiles the scale copier waits for its copies and arrives a step late, which is quicker than having each
-  // copy arrive as it lands.
+  // In wide FP8 tiles the scale copier waits for its copies and arrives a step late. Elsewhere the copies arrive.
   static constexpr bool LATE_SCALES = WIDE && !DEQUANTISE;
+  // A consumer may hold a stage while it waits for the next, whose late scales wait for room in a third.
+  static constexpr int LEAST_STAGES = SCALED && LATE_SCALES ? 3 : 2;
   // A consumer warp's arrivals on its own block's empty barrier. Racecheck follows a read of the scales only to the
   // arrival of the lane that made it, so with scales every lane arrives.
   static constexpr int OWN_RELEASES = SCALED ? 32 : 1;
