@@ -1,7 +1,7 @@
 // The Hopper GEMM: sum[m, n] = a[m, :] . b[n, :], on wgmma, fed by a ring of TMA stages.
 //
 //   warps 0-7    two consumer warpgroups, each with 64 rows of the tile (hopper/main_loops.cuh), then the epilogue
-//   warp 8       one thread loads the operands
+//   warp 8       loads the operands
 //   warp 9       copies block scales, in any layout, into the same stages
 //   warps 10-11  one slab thread for each consumer, in the wide form only
 //
@@ -21,6 +21,13 @@ enum Warp { PRODUCER = 8, SCALE_COPIER, FIRST_SLAB_THREAD };
 template <class C>
 DEVICE int consumers(const Params& p) {
   return C::FLAT && p.m <= 64 ? 1 : 2;
+}
+
+// Other blocks may fill that buffer as soon as this one has started. Every warp arrives and waits on the cluster's
+// barrier for that, the consumers before they send their sums and the others at their end.
+template <class C>
+DEVICE bool has_sums_buffer(const Params& p) {
+  return C::NARROW && p.own_slabs;
 }
 
 // A warp initialises one barrier at a time, however many lanes ask, so each consumer warp takes a few.
@@ -80,9 +87,12 @@ struct Feed {
   }
 };
 
+// One lane issues the loads. It has uniform registers, which are quicker, only if the others have exited or are running
+// with it. After setmaxnreg they cannot exit alone, so in the wide form the whole warp comes here.
 template <class C>
 DEVICE void produce(const Params& p, const Shared<C>& shared) {
   Schedule<C> tile(p);
+  const auto leads = [] { return !C::WIDE || elect_one(); };
   Feed<C, true> weights(p, tile);
   Feed<C, false> tokens(p, tile);
   const auto start_stage = [&](int step, int stage) {
@@ -92,11 +102,15 @@ DEVICE void produce(const Params& p, const Shared<C>& shared) {
 
   int started = p.early ? min(shared.stages, tile.steps) : 0;
 #pragma unroll 1
-  for (int step = 0; step < started; ++step) start_stage(step, step);
+  for (int step = 0; step < started; ++step) {
+    if (leads()) start_stage(step, step);
+  }
   // Of the blocks that will read the same weights, those with the first tokens fetch them.
   if (C::SWAP ? tile.column == 0 : tile.row < TILE_ROWS << tile.multicast()) {
 #pragma unroll 1
-    for (int step = started; step < min(started + p.prefetch, tile.steps); ++step) weights.prefetch(step);
+    for (int step = started; step < min(started + p.prefetch, tile.steps); ++step) {
+      if (leads()) weights.prefetch(step);
+    }
   }
   griddep_wait();
   if (!p.late_trigger) griddep_launch_dependents();
@@ -107,9 +121,12 @@ DEVICE void produce(const Params& p, const Shared<C>& shared) {
     if (C::WIDE) weights = {p, tile}, tokens = {p, tile};
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, cursor.advance(shared.stages)) {
-      if (step >= started) wait_until_empty(), start_stage(step, cursor.stage);
-      tokens.load(shared, step, cursor.stage);
-      if (C::WIDE) atomicAdd(&shared.barriers->steps_loaded, 1);
+      if (step >= started) wait_until_empty();
+      if (leads()) {
+        if (step >= started) start_stage(step, cursor.stage);
+        tokens.load(shared, step, cursor.stage);
+        if (C::WIDE) atomicAdd(&shared.barriers->steps_loaded, 1);
+      }
     }
     started = 0;
     if constexpr (C::WIDE) {
@@ -117,11 +134,12 @@ DEVICE void produce(const Params& p, const Shared<C>& shared) {
 #pragma unroll 1
       for (int slab = 0; slab < slabs.borrowed(); slab += C::STAGE_SLABS, cursor.advance(shared.stages)) {
         wait_until_empty();
-        slabs.fill_stage(tile, slab, cursor.stage);
+        if (leads()) slabs.fill_stage(tile, slab, cursor.stage);
       }
     }
   } while (tile.next());
   if (p.late_trigger) griddep_launch_dependents();
+  if (has_sums_buffer<C>(p)) cluster_wait();
 
   // This block must not exit while the other one can still arrive on its barriers.
 #pragma unroll 1
@@ -242,8 +260,7 @@ __global__ void __launch_bounds__(FORM == WIDE_FORM ? 384 : 320, FORM == NARROW_
   }
   __syncthreads();
   if (C::WIDE && p.cluster.value == 2) cluster_arrive_relaxed(), cluster_wait();
-  const bool has_buffer = C::NARROW && p.own_slabs;  // for partial sums, which other blocks may fill from now on
-  if (has_buffer) cluster_arrive_relaxed();
+  if (has_sums_buffer<C>(p)) cluster_arrive_relaxed();
 
   if (warp < PRODUCER) {
     if (C::WIDE) setmaxnreg_inc<232>();
@@ -251,13 +268,13 @@ __global__ void __launch_bounds__(FORM == WIDE_FORM ? 384 : 320, FORM == NARROW_
   } else {
     if (C::WIDE) setmaxnreg_dec<40>();
     if (warp == PRODUCER) {
-      if (elect_one()) produce(p, shared);
+      if (C::WIDE || elect_one()) produce(p, shared);
     } else if (warp == SCALE_COPIER) {
       if constexpr (C::SCALED) copy_scales(p, shared, lane);
+      if (has_sums_buffer<C>(p)) cluster_wait();
     } else if constexpr (C::WIDE) {
       griddep_wait();
       if (elect_one()) Slabs<C>{p, shared}.move(warp - FIRST_SLAB_THREAD);
     }
-    if (has_buffer) cluster_wait();
   }
 }

@@ -41,9 +41,9 @@ def _hopper_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
     flats.sort(key=lambda tiling: not _prefers_flat(p, gpu, tiling))
     flat, ranked = (tiling.plan(p, gpu) for tiling in flats), _ranked_plans(p, gpu)
     small = mma.small_plans(p, gpu) if p.m <= _small_tokens(p.format) else ()
-    if flats and _prefers_flat(p, gpu, flats[0]):
-        return chain(flat, ranked, small)
-    return chain(small, ranked, flat) if _prefers_small(p, gpu) else chain(ranked, small, flat)
+    if _prefers_small(p, gpu):
+        return chain(small, ranked, flat)
+    return chain(flat, ranked, small) if flats and _prefers_flat(p, gpu, flats[0]) else chain(ranked, small, flat)
 
 
 def variants(formats: Iterable[Format], gpu: Gpu) -> Iterator[Variant]:
@@ -64,8 +64,11 @@ def _prefers_small(p: Product, gpu: Gpu) -> bool:
         return False
     if BITS[p.format.b] < 16 or p.n * p.k <= 2**22 or p.k < 2048:
         return True
-    # Dense weights gain from wgmma's deep ring if it can fill early. Each small block reads all the tokens.
-    return not p.constant_b and (p.m <= 8 or 1.5 < ceil_div(p.n, mma.SMALL_TILE_N) / gpu.sms <= 4)
+    # Each block reads all the tokens. Dense weights gain from wgmma's deep ring, but only if it can fill early.
+    blocks = ceil_div(p.n, mma.SMALL_TILE_N)
+    if p.constant_b:
+        return p.m <= 8 and blocks > gpu.sms and mma.evenness(blocks, gpu) > 0.9
+    return p.m <= 8 or gpu.sms < blocks <= 4 * gpu.sms
 
 
 def _prefers_flat(p: Product, gpu: Gpu, tiling: Flat) -> bool:
@@ -134,13 +137,17 @@ def _cost_us(p: Product, gpu: Gpu, tiling: Narrow | Wide) -> float:
     if not wgmma.dequantises(p.format):
         # These steps are bound by L2, which serves neighbouring blocks faster when they read the same part of K.
         step_us = (step_us if tiling.width == 128 else _NARROW_STEP_US[32]) * (1.25 if tiling.splits > 1 else 1)
+        if tiling.splits == 1 and p.m > tiling.width:
+            step_us *= 1 + steps / 4000  # over a long K, they drift apart
     return waves * (steps * step_us + 3 + 0.015 * tiling.width)  # nothing hides a narrow block's start and end
 
 
 def _shares_sms(p: Product, gpu: Gpu, tiling: Narrow) -> bool:
     """Whether to leave half of each SM free, so that the next block or kernel can start beside this one."""
     if BITS[p.format.b] == 16:
-        return not p.constant_b and p.m <= 64 and tiling.splits <= 4  # with nothing to load early, half a ring will do
+        # Half a ring will do with nothing to load early, or where it saves a second wave.
+        has_two_waves = tiling.blocks(p) > gpu.sms and tiling.width >= 32
+        return (has_two_waves or not p.constant_b) and p.m <= 64 and tiling.splits <= 4
     if tiling.blocks(p) > gpu.sms:
         return wgmma.dequantises(p.format) and tiling.width == 64
     is_short = _steps(p, tiling) <= _SHORT_STEPS and wgmma.dequantises(p.format)

@@ -57,7 +57,8 @@ def _groups(p: Product) -> int:
     return 1 if p.m <= 8 else 2
 
 
-def _evenness(blocks: int, gpu: Gpu) -> float:
+def evenness(blocks: int, gpu: Gpu) -> float:
+    """An SM's mean number of blocks, over the most that one has."""
     return blocks / round_up(blocks, gpu.sms)
 
 
@@ -67,9 +68,7 @@ def small_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
     units, warps_per_sm = _small_shape(p.format, groups)
     tiles = ceil_div(p.n, SMALL_TILE_N) * ceil_div(p.m, 8 * groups)
     batches = ceil_div(p.k, units * (32 if p.format.b == "Packed" else 512 // BITS[p.format.b]))
-    gains_from_pairs = tiles <= gpu.sms or (
-        tiles <= 1.5 * gpu.sms and _evenness(2 * tiles, gpu) > _evenness(tiles, gpu)
-    )
+    gains_from_pairs = tiles <= gpu.sms or (tiles <= 1.5 * gpu.sms and evenness(2 * tiles, gpu) > evenness(tiles, gpu))
     splits = 2 if gpu.has_clusters and gains_from_pairs and batches >= _LEAST_PAIR_BATCHES else 1
 
     # One wave that fills every SM spreads the blocks evenly. With room to spare, the next kernel's would crowd in.
@@ -78,7 +77,9 @@ def small_plans(p: Product, gpu: Gpu) -> Iterator[Plan]:
     # If half of each SM can decode the weights in two rounds, the next kernel gets the other half to start in.
     half_sm_batches = 16 // blocks_per_sm * splits if groups == 1 and tiles <= gpu.sms else 0
     overlaps = (p.format.b == "Packed" or p.format.is_microscaled) and batches <= 2 * half_sm_batches
-    if overlaps:
+    if overlaps and is_plain and blocks_per_sm == 1 and batches > half_sm_batches:
+        warps = 20  # but two such blocks of one kernel may then share an SM, and just over half prevents that
+    elif overlaps:
         warps = ceil_div(batches, ceil_div(batches, half_sm_batches) * splits)
     elif not is_plain:
         warps -= warps % 4  # the arithmetic counts, so an SM's four schedulers get equal shares

@@ -15,12 +15,10 @@ struct Slabs {
 
   const Params& p;
   const Shared<C>& shared;
+  const Epilogue e = C::epilogue(p);
 
-  DEVICE int out_type() const { return C::epilogue(p).out_type; }
-  DEVICE bool has_addend() const { return C::epilogue(p).addend; }
-
-  DEVICE int slab_columns() const { return out_type() == FP32 ? 32 : 64; }
-  DEVICE int count() const { return out_type() == FP32 ? C::WIDTH / 32 : C::WIDTH / 64; }
+  DEVICE int slab_columns() const { return e.out_type == FP32 ? 32 : 64; }
+  DEVICE int count() const { return e.out_type == FP32 ? C::WIDTH / 32 : C::WIDTH / 64; }
   DEVICE int borrowed() const { return count() - p.own_slabs; }
   DEVICE bool ends_stage(int slab) const {
     return slab % C::STAGE_SLABS == C::STAGE_SLABS - 1 || slab == borrowed() - 1;
@@ -51,7 +49,7 @@ struct Slabs {
 
   // The producer fills a borrowed stage, from slab `first` on.
   DEVICE void fill_stage(const Schedule<C>& tile, int first, int stage) const {
-    const int slabs = has_addend() ? 2 * min(C::STAGE_SLABS, borrowed() - first) : 0;
+    const int slabs = e.addend ? 2 * min(C::STAGE_SLABS, borrowed() - first) : 0;
     mbarrier_arrive_expect_tx(shared.full(stage), slabs * SLAB_BYTES);
 #pragma unroll 1
     for (int i = 0; i < slabs; ++i) load_addend(tile, i % 2, first + i / 2, stage, shared.full(stage));
@@ -77,11 +75,11 @@ struct Slabs {
       for (int slab = borrowed(); slab < count(); ++slab) {
         take_turn();
         if (tiles_done) store(slab), tma_store_wait_read();
-        mbarrier_arrive_expect_tx(free_barrier(consumer, slab), has_addend() ? SLAB_BYTES : 0);
-        if (has_addend()) load_addend(tile, consumer, slab, 0, free_barrier(consumer, slab));
+        mbarrier_arrive_expect_tx(free_barrier(consumer, slab), e.addend ? SLAB_BYTES : 0);
+        if (e.addend) load_addend(tile, consumer, slab, 0, free_barrier(consumer, slab));
       }
 #pragma unroll 1
-      for (int slab = 0; has_addend() && slab < borrowed(); ++slab) {
+      for (int slab = 0; e.addend && slab < borrowed(); ++slab) {
         take_turn();
         const int2 at = corner(tile.row, tile.column, consumer, slab);
         tma_prefetch_l2(p.addend, at.x, at.y);
@@ -119,7 +117,6 @@ struct Slabs {
   };
 
   DEVICE Terms load_terms(const Schedule<C>& tile) const {
-    const Epilogue e = C::epilogue(p);
     const Vector across = C::SWAP ? e.scale_m : e.scale_n;
     Terms terms{{}, across.stride ? 1.f : load_scale(across, 0)};
 #pragma unroll
@@ -148,7 +145,7 @@ struct Slabs {
   // A consumer's side. `parity` is that of the number of tiles that it has finished.
   DEVICE void finish(Sums& sums, const Terms& terms, Cursor& cursor, u32 parity) const {
     apply(terms, sums);
-    if (out_type() == USUAL_TYPE) {
+    if (e.out_type == USUAL_TYPE) {
       write_groups<USUAL_TYPE>(sums, cursor, parity);
     } else {
       write_groups<ANY_TYPE>(sums, cursor, parity);
@@ -159,12 +156,16 @@ struct Slabs {
   static constexpr int USUAL_TYPE = SAME<typename C::A, Fp16> ? FP16 : BF16;
 
   DEVICE void apply(const Terms& terms, Sums& sums) const {
-    const Epilogue e = C::epilogue(p);
     if (e.scale_m.data || e.scale_n.data || e.alpha != 1.f || (C::SWAP && e.bias.data)) {
 #pragma unroll
-      for (int i = 0; i < C::WIDTH / 2; ++i) {
-        const float scale = e.alpha * terms.uniform_scale * terms.scales[i / 2 % 2];
-        sums[i] = C::SWAP ? fmaf(sums[i], scale, bits_to_float(terms.biases[i / 2 % 2], e.bias_type)) : sums[i] * scale;
+      for (int row = 0; row < 2; ++row) {
+        const float scale = e.alpha * terms.uniform_scale * terms.scales[row];
+        const float bias = C::SWAP ? bits_to_float(terms.biases[row], e.bias_type) : -0.f;
+#pragma unroll
+        for (int i = 0; i < C::WIDTH / 4; ++i) {
+          float& sum = sums[i / 2 * 4 + 2 * row + i % 2];
+          sum = fmaf(sum, scale, bias);
+        }
       }
     }
     // Sums 4 j to 4 j + 3 are of the two columns that this lane fetched for group j / 8.
@@ -204,7 +205,7 @@ struct Slabs {
   // Only the usual type is worth the time that its unrolled loop takes to compile.
   template <int TYPE>
   DEVICE void write_groups(const Sums& sums, Cursor& cursor, u32 parity) const {
-    const int type = TYPE == ANY_TYPE ? out_type() : TYPE;
+    const int type = TYPE == ANY_TYPE ? e.out_type : TYPE;
     const int consumer = __shfl_sync(~0u, threadIdx.x / 128, 0);  // uniform, or the ring's cursor would not be
     const auto acquire = [&](int slab) {
       const bool in_ring = slab < borrowed();
@@ -247,14 +248,14 @@ struct Slabs {
       const int chunk = C::SWAP ? 2 * warp + lane / 8 % 2 : 2 * j + lane / 16;
       return shared_address(slab) + token * 128 + ((chunk ^ lane % 8) << 4);
     };
-    if (has_addend()) {
+    if (e.addend) {
       Words<4> pairs[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) pairs[j] = ldmatrix_x4<C::SWAP>(address(j));
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const float2 addend = Half::unpack(pairs[i / 8][i / 2 % 4]);
-        values[i] = fmaf(p.epilogue.beta, i % 2 ? addend.y : addend.x, values[i]);
+        values[i] = fmaf(e.beta, i % 2 ? addend.y : addend.x, values[i]);
       }
     }
 #pragma unroll
@@ -274,11 +275,11 @@ struct Slabs {
       return static_cast<float*>(__builtin_assume_aligned(reinterpret_cast<float*>(slab) + index, C::SWAP ? 4 : 8));
     };
     Floats<16> addends{};
-    if (has_addend()) {
+    if (e.addend) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) addends[i] = pair_at(i)[i % 2 * NEXT_COLUMN];
     }
 #pragma unroll
-    for (int i = 0; i < 16; ++i) pair_at(i)[i % 2 * NEXT_COLUMN] = fmaf(p.epilogue.beta, addends[i], values[first + i]);
+    for (int i = 0; i < 16; ++i) pair_at(i)[i % 2 * NEXT_COLUMN] = fmaf(e.beta, addends[i], values[first + i]);
   }
 };
