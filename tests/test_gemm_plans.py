@@ -169,3 +169,11 @@ def test_every_warp_of_a_small_plan_but_at_most_one_has_a_batch():
         _, weights, _, _, units, _ = launch.variant.name.split(", ")
         batch_k = int(units) * (32 if weights == "Packed" else 512 // BITS[weights])
         assert launch.grid[2] * launch.block // 32 <= ceil_div(launch.params["k"], batch_k) + 1
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("fp8-1x128-128x128", "wide"), ("fp8-1x128-1x128", "narrow")])
+def test_256_block_scaled_tokens_take_the_form_that_scales_their_sums_sooner(name, kernel):
+    """On an H100, the narrow form took 14% longer for 128x128 scales than the wide form takes for 257 tokens."""
+    (signature,) = rehearse(FORMATS[name], 256, 4096, 4096, np.random.default_rng(2))
+    default, *_ = signature.op.choose(plan.check(signature).arguments, TYPICAL["sm_90a"])
+    assert default.config["kernel"] == kernel

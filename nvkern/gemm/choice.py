@@ -123,6 +123,8 @@ def _steps(p: Product, tiling: Narrow | Wide) -> float:
 
 def _wide_cost_us(p: Product, gpu: Gpu, tiling: Wide) -> float:
     steps, steps_us = _steps(p, tiling), _DENSE_WIDE_STEP_US if BITS[p.format.b] == 16 else _WIDE_STEP_US
+    if p.format.scale == "Fp32Scale" and not wgmma.has_tile_scales(p):
+        steps *= 1.4  # each sum has a scale of its own
     total = 6.2 if tiling.tail else 2.2  # between two launches, the SMs run empty
     for part in tiling.parts(p, gpu):
         waves = ceil_div(part.down * part.across * tiling.cluster, gpu.sms)
@@ -139,6 +141,8 @@ def _cost_us(p: Product, gpu: Gpu, tiling: Narrow | Wide) -> float:
         step_us = (step_us if tiling.width == 128 else _NARROW_STEP_US[32]) * (1.25 if tiling.splits > 1 else 1)
         if tiling.splits == 1 and p.m > tiling.width:
             step_us *= 1 + steps / 4000  # over a long K, they drift apart
+        if p.format.scale == "Fp32Scale" and tiling.width >= 64:
+            step_us *= 1.6  # no wgmma runs while a step's sums are scaled
     return waves * (steps * step_us + 3 + 0.015 * tiling.width)  # nothing hides a narrow block's start and end
 
 

@@ -53,7 +53,7 @@ def _kernel(form: Format, width: int, kind: str, *, fast: bool = False, tile_sca
     return variant("gemm_wgmma.cu", "gemm_wgmma", a, form.b, scale, width, f"{kind.upper()}_FORM", promote)
 
 
-def _has_tile_scales(p: Product) -> bool:
+def has_tile_scales(p: Product) -> bool:
     return p.b.scales is not None and p.b.scales.row_stride == 0
 
 
@@ -129,7 +129,7 @@ class Flat:
     def plan(self, p: Product, gpu: Gpu) -> Plan:
         order = _order(ceil_div(p.m, TILE_ROWS), ceil_div(p.n, self.width), 0)
         params = {"order": order, "cluster": _divisor(1), "late_trigger": not p.constant_b}
-        kernel = _kernel(p.format, self.width, "flat", tile_scales=_has_tile_scales(p))
+        kernel = _kernel(p.format, self.width, "flat", tile_scales=has_tile_scales(p))
         launch = Launch(kernel, (self.blocks(p), 1, 1), 320, params, gpu.shared_bytes)
         return _plan(p, {"kernel": "flat", **vars(self)}, _Gemm(launch, TILE_ROWS, self.width))
 
@@ -178,7 +178,7 @@ class Wide:
         }
         # No more blocks than the number of waves needs: the idle SMs' power goes to the clock.
         clusters = ceil_div(order["units"], ceil_div(order["units"], gpu.sms // self.cluster))
-        kernel = _kernel(p.format, part.width, "wide", fast=p.fast_accumulation, tile_scales=_has_tile_scales(p))
+        kernel = _kernel(p.format, part.width, "wide", fast=p.fast_accumulation, tile_scales=has_tile_scales(p))
         launch = Launch(kernel, (clusters * self.cluster, 1, 1), 384, params, gpu.shared_bytes, (self.cluster, 1, 1))
         boxes = (part.width // self.cluster, TILE_ROWS) if swap else (TILE_ROWS, part.width // self.cluster)
         return _Gemm(launch, *boxes)
