@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvkern.core.formats import DType, ceil_div, round_up
+from nvkern.gemm.packings import PACKINGS, Records
 from nvkern.interop.view import Layout
 from nvkern.runtime.params import Address, Scalar
 from nvkern.runtime.sources import template
@@ -19,6 +20,12 @@ PACKED_BLOCK_BYTES = 528  # 16 rows of 32 weights, and their 16 scale codes
 # The traits in kernels_src/include
 ELEMENTS = {DType.BF16: "Bf16", DType.FP16: "Fp16", DType.E4M3: "E4m3", DType.E5M2: "E5m2", DType.FP4: "E2m1"}
 BITS = {"Bf16": 16, "Fp16": 16, "E4m3": 8, "E5m2": 8, "Packed": 8, "E2m1": 4}
+# gate * sigmoid(gate * (linear + cubic * gate^2)) * (up + shift)
+ACTIVATIONS = {
+    "swiglu": {"linear": 1.0, "cubic": 0.0, "shift": 0.0},
+    "geglu": {"linear": math.sqrt(8 / math.pi), "cubic": 0.044715 * math.sqrt(8 / math.pi), "shift": 0.0},
+    "swiglu_oai": {"linear": 1.702, "cubic": 0.0, "shift": 1.0},
+}
 _VALUE_TYPES = (DType.BF16, DType.FP16, DType.FP32, DType.E4M3, DType.E5M2)
 
 
@@ -52,6 +59,7 @@ class Format:
 _QUANTISED = ("E4m3", "E5m2", "E2m1")
 DENSE_FORMATS = (Format("Bf16", "Bf16"), Format("Fp16", "Fp16"))
 LAYER_FORMATS = (Format("Bf16", "Packed"), Format("Fp16", "Packed"))
+PACKED_FORMATS = tuple(Format(half, name) for half in ("Bf16", "Fp16") for name in PACKINGS)
 FP8_FORMATS = (
     Format("E4m3", "E4m3"),
     Format("E4m3", "E5m2"),
@@ -125,6 +133,7 @@ class Operand:
     data: Address
     stride_bytes: int
     scales: Scales | None = None
+    records: Records | None = None
 
     @staticmethod
     def of(array: str, rows: Layout, scales: Scales | None = None) -> "Operand":
@@ -186,6 +195,15 @@ class Matrix:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """Makes one output of the sums of weight rows i and `up_row + i`, as in gemm/epilogue.cuh."""
+
+    activation: str  # of ACTIVATIONS
+    up_row: int  # a multiple of 16
+    limit: Scalar | None = None
+
+
+@dataclass(frozen=True)
 class Terms:
     """The terms of the epilogue that a kernel is compiled for, as in gemm/epilogue.cuh. A type of None is any."""
 
@@ -243,6 +261,7 @@ class Product:
     constant_b: bool = False  # whether B and its scales are complete before the kernel ahead of this product starts
     fast_accumulation: bool = False
     batch_invariant: bool = False
+    gate: Gate | None = None  # it comes before the addend. `n` counts weight rows, and the output has half as many
 
     def without_operands(self) -> "Product":
         """The same epilogue on a sum of zero, reading neither the operands nor their scales."""
