@@ -53,6 +53,21 @@ DEVICE void store_scale_byte(const Params& p, const Span& span, u8 code) {
   }
 }
 
+// The orders in which a span's e4m3 codes can be stored.
+struct InOrder {
+  static DEVICE Values arrange(const Values& values) { return values; }
+};
+
+// That of packed FP8 weights: place 4 t + 2 h + e has column 8 h + 2 t + e.
+struct AsPacked {
+  static DEVICE Values arrange(const Values& values) {
+    Values placed;
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) placed[i] = values[i / 2 % 2 * 8 + i / 4 * 2 + i % 2];
+    return placed;
+  }
+};
+
 DEVICE Values infinities_to_nan(Values values) {
 #pragma unroll
   for (float& value : values) value = infinity_to_nan(value);
@@ -114,6 +129,16 @@ struct Fp8Block {
   }
 };
 
+// Fp8Block for the tokens of a product with packed weights. Its scales are transposed, since a warp of the GEMM copies
+// one block's scales of 32 tokens at a time.
+struct Fp8TokenBlock {
+  DEVICE Fp8TokenBlock(const Params&) {}
+
+  DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
+    store_fp8_segment<true>(p.data, p.scale, span, AsPacked::arrange(values), false, p.problem.aligned);
+  }
+};
+
 template <class Element>
 struct Mx {
   static constexpr int BLOCK = 32;
@@ -166,7 +191,7 @@ __global__ void __launch_bounds__(512) quantize_blocks(const __grid_constant__ P
 }
 
 // One scale and one thread block a row. What the registers cannot hold is read twice: for the amax, and to quantise.
-template <int SPANS>
+template <int SPANS, class Order>
 __global__ void __launch_bounds__(1024) quantize_rows(const __grid_constant__ Params p) {
   const u32 row = blockIdx.x, step = blockDim.x * SPAN, rest = threadIdx.x * SPAN + SPANS * step;
   Array<Span, SPANS> spans;
@@ -186,10 +211,10 @@ __global__ void __launch_bounds__(1024) quantize_rows(const __grid_constant__ Pa
   const float multiplier = fp8_multiplier(cta_amax(amax));
 
 #pragma unroll
-  for (int i = 0; i < SPANS; ++i) store_elements(E4m3{}, p, spans[i], times(values[i], multiplier));
+  for (int i = 0; i < SPANS; ++i) store_elements(E4m3{}, p, spans[i], Order::arrange(times(values[i], multiplier)));
 #pragma unroll 1
   for (u32 column = rest; column < p.problem.columns; column += step) {
-    store_elements(E4m3{}, p, span_at(p.problem, row, column), times(load_at(column), multiplier));
+    store_elements(E4m3{}, p, span_at(p.problem, row, column), Order::arrange(times(load_at(column), multiplier)));
   }
   if (threadIdx.x == 0) store_scale(p.scale, row, 0, __frcp_rn(multiplier));
 }

@@ -85,12 +85,14 @@ DEVICE Words<N / 8> encode_e2m1(const Floats<N>& values) {
 }
 
 // Quantises a segment to e4m3 with one fp32 scale. Whole warps call it.
-template <int N>
+template <bool TRANSPOSED_SCALES = false, int N>
 DEVICE void store_fp8_segment(const Target& data, const Target& scale, const Span& span, const Floats<N>& values,
                               bool power_of_two, bool aligned) {
   const float multiplier = fp8_multiplier(lanes_amax<SEGMENT / N>(amax_of(values)), power_of_two);
   store_codes<8>(data, span, encode_e4m3(times(values, multiplier)), aligned);
   if (span.count > 0 && span.column % SEGMENT == 0) {
-    store_scale(scale, span.row, span.column / SEGMENT, __frcp_rn(multiplier));
+    const u32 block = span.column / SEGMENT;
+    store_scale(scale, TRANSPOSED_SCALES ? block : span.row, TRANSPOSED_SCALES ? span.row : block,
+                __frcp_rn(multiplier));
   }
 }

@@ -113,7 +113,17 @@ def _block_kernel(format: str, rows_per_thread: int) -> Variant:
 
 
 def _row_kernel(spans_per_thread: int) -> Variant:
-    return variant("quant/quantize.cu", "quantize_rows", spans_per_thread)
+    return variant("quant/quantize.cu", "quantize_rows", spans_per_thread, "InOrder")
+
+
+def row_threads(columns: int, spans_per_thread: int) -> int:
+    """Of a block that has one row."""
+    return min(round_up(max(ceil_div(columns, SPAN * spans_per_thread), 1), 32), 1024)
+
+
+def block_threads(values: int, gpu: Gpu) -> int:
+    """Of a block whose threads have one span each. A small matrix takes small blocks, to reach every SM."""
+    return next((threads for threads in BLOCK_THREADS if threads * SPAN * gpu.sms <= 2 * values), BLOCK_THREADS[-1])
 
 
 def _launch(a: Arguments, kernel: Variant, grid: Extent, threads: int, prefetches: int, **more: Any) -> Launch:
@@ -130,7 +140,7 @@ def _launch(a: Arguments, kernel: Variant, grid: Extent, threads: int, prefetche
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     rows, columns = a.x.shape
     for per_thread in (2, 1):
-        threads = min(round_up(max(ceil_div(columns, SPAN * per_thread), 1), 32), 1024)
+        threads = row_threads(columns, per_thread)
         launch = _launch(a, _row_kernel(per_thread), (rows, 1, 1), threads, spans.prefetches(gpu, threads))
         yield Plan({"spans": per_thread}, [launch])
 
@@ -145,7 +155,7 @@ def _default_block(a: Arguments, gpu: Gpu) -> tuple[int, int]:
     spans_per_sm = a.x.size / SPAN / gpu.sms
     if a.format == "fp8_tensor" or (a.format == "nvfp4" and spans_per_sm > spans.RESIDENT_THREADS):
         return 2, 128  # two spans share the work of finding the tensor's scale
-    return 1, next((threads for threads in BLOCK_THREADS if threads <= 2 * spans_per_sm), BLOCK_THREADS[-1])
+    return 1, block_threads(a.x.size, gpu)
 
 
 def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
