@@ -2,10 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 from nvkern.core.formats import DType
 from nvkern.runtime.params import Address
+from nvkern.runtime.sources import template
 
 STRIP_ROWS = 16
 STEP_K = 64
@@ -20,20 +22,32 @@ class Packing(NamedTuple):
     has_factors: bool = True  # whether the product needs the rows' fp32 factors, as its `scale_n`
 
 
+def int4(has_zeros: bool, block_k: int, is_mixed: bool) -> str:
+    """The trait's name. `is_mixed` says that the scales have another type than the tokens."""
+    return template("Int4", has_zeros, min(block_k, STEP_K), is_mixed)
+
+
+def _int4(has_zeros: bool, block_k: int, is_mixed: bool) -> Packing:
+    record_bytes = STRIP_ROWS * STEP_K // block_k * ((4 if is_mixed else 2) + has_zeros)
+    return Packing(4, STRIP_ROWS, 512, record_bytes, "mixed_int4" if is_mixed else "int4", has_factors=is_mixed)
+
+
 PACKINGS = {
     "Mxfp8": Packing(8, STRIP_ROWS, 1056, 0, "packed"),
     "Fp8": Packing(8, 1, 64, 0, "packed"),
     "BlockFp8": Packing(8, 1, 64, 64, "packed_blocks"),
-    "Int4": Packing(4, STRIP_ROWS, 512, 96, "int4", has_factors=False),  # its scales have the tokens' type
-    "MixedInt4": Packing(4, STRIP_ROWS, 512, 160, "mixed_int4"),  # and these have another
     "Mxfp4": Packing(4, STRIP_ROWS, 512, 32, "packed_fp4"),
     "Nvfp4": Packing(4, STRIP_ROWS, 512, 64, "packed_nvfp4"),
+    **{int4(*each): _int4(*each) for each in product((False, True), (STEP_K, 32), (False, True))},
 }
 
 
 @dataclass(frozen=True)
 class Records:
-    """A packed weight's scales, `[records along K][strips][strip_bytes]`, as in weights/records.cuh."""
+    """A packed weight's scales, `[records along K][strips][strip_bytes]`, as in weights/records.cuh.
+
+    A record of a 4-bit format has its rows in the order 0, 8, 1, 9..., so that one load has a thread's two.
+    """
 
     data: Address
     stride_bytes: int  # from a strip's record to its next along K
