@@ -49,6 +49,8 @@ def ragged_calls():
     calls += [op_calls.swiglu((7,), 397, gemm_cases.FP16), op_calls.mhc("mhc_post", (5,), 135)]
     calls += [op_calls.mhc(op, (5,), 136, norm=False) for op in ("mhc_pre", "mhc_fused_post_pre")]
     calls.append(op_calls.quantize("mxfp8", (131, 70), swizzle=True))
+    calls.append(op_calls.quantize("nvfp4", (3, 131, 70), swizzle=True))
+    calls += [op_calls.quantize(f, (2, 5, 602), group_size=size) for f in ("int4", "uint4") for size in (32, 256)]
     for index, (name, m) in enumerate(itertools.product(gemm_cases.FORMATS, GEMM_ROWS)):
         layout = "dense" if m == GEMM_ROWS[-1] else ("odd", "dense", "padded")[index // len(GEMM_ROWS) % 3]
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))

@@ -136,12 +136,11 @@ def draw_swiglu(rng, seed):
 
 def draw_quantizer(rng, seed):
     format, make = rng.choice(list(FORMATS)), rng.choice([op_calls.quantize, op_calls.quantize, op_calls.dequantize])
-    columns = size(rng, 4200, rng.choice([2 if "fp4" in format else 1, 16]))
-    shape, swizzle = (
-        (size(rng, min(80_000 // columns, 600)), columns),
-        FORMATS[format].can_swizzle and rng.random() < 0.5,
-    )
-    return f"{make.__name__}-{format}", make(format, shape, rng.choice([BF16, FP16, FP32]), swizzle, seed)
+    kind, stack = FORMATS[format], rng.choice([(), (), (rng.randint(1, 4),)])
+    columns = size(rng, 4200, rng.choice([kind.per_byte, 16]))
+    shape, swizzle = (*stack, size(rng, min(80_000 // columns, 600)), columns), kind.can_swizzle and rng.random() < 0.5
+    more = {"group_size": rng.choice([32, 64, 128, 384, columns or None])} if kind.is_integer else {}
+    return f"{make.__name__}-{format}", make(format, shape, rng.choice([BF16, FP16, FP32]), swizzle, seed, **more)
 
 
 def draw_swizzle(rng, seed):

@@ -51,8 +51,8 @@ SIGNATURES = {
         "out=None, fallback=True, *, pdl=None, stream=None"
     ),
     "hc_head": f"hidden_states, hc_fn, hc_scale, hc_base, rms_norm_eps, hc_eps, *, {LAUNCH}",
-    "quantize": f"x, format, *, swizzle=False, {LAUNCH}",
-    "dequantize": f"data, scale, format, *, swizzle=False, {LAUNCH}",
+    "quantize": f"x, format, *, swizzle=False, group_size=None, {LAUNCH}",
+    "dequantize": f"data, scale, format, *, swizzle=False, group_size=None, {LAUNCH}",
     "swizzle_scales": f"scale, *, {LAUNCH}",
     "transposed": "array",
     "Kernel": "source, name, *, options=(), strided=False",

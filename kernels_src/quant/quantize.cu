@@ -14,13 +14,14 @@ using Values = Floats<SPAN>;
 
 struct Params {
   Source x;
-  Target data, scale;
-  float* global_scale;
+  Target data, scale, zero_point;  // a row of swizzled scales is those of a whole matrix
+  Target global_scale;             // a row for each matrix
   float* partials;
   Problem problem;
-  int partial_count;
-  int swizzled_tiles;  // side by side in swizzled scales; 0 for plain scales
-  int padded_rows;     // of swizzled scales
+  int partial_count;       // of each matrix
+  int group_size, groups;  // in the integer formats: the most values that share a scale, and the scales of a row
+  int swizzled_tiles;      // side by side in swizzled scales; 0 for plain scales
+  int padded_rows;         // of swizzled scales
 };
 
 template <int COUNT>
@@ -44,12 +45,13 @@ DEVICE void store_elements(E2m1, const Params& p, const Span& span, const Values
 // the zero that pads the swizzled layout.
 template <int BLOCK>
 DEVICE void store_scale_byte(const Params& p, const Span& span, u8 code) {
-  const u32 block = span.column / BLOCK;
+  const u32 row = span.row - first_row(p.problem), block = span.column / BLOCK;
   if (span.column % BLOCK != 0) return;
   if (!p.swizzled_tiles) {
     if (span.count > 0) store_scale(p.scale, span.row, block, code);
-  } else if (span.row < p.padded_rows && block / 4 < p.swizzled_tiles) {
-    p.scale.data[swizzled_offset(span.row, block, p.swizzled_tiles)] = span.count > 0 ? code : 0;
+  } else if (row < p.padded_rows && block / 4 < p.swizzled_tiles) {
+    u8* scales = p.scale.data + blockIdx.y * p.scale.stride_bytes;
+    scales[swizzled_offset(row, block, p.swizzled_tiles)] = span.count > 0 ? code : 0;
   }
 }
 
@@ -85,8 +87,9 @@ DEVICE float finite_amax(const Array<Values, COUNT>& values) {
   return amax;
 }
 
-// The maximum over the thread block, in every thread. A kernel may call it only once: no barrier would keep a second
-// call from overwriting `of_warp` while other warps still read it.
+// The maximum over the thread block, in every thread. Each call in a kernel needs a number of its own: no barrier would
+// keep a second call from overwriting `of_warp` while other warps still read it.
+template <int CALL = 0>
 DEVICE float cta_amax(float amax) {
   __shared__ float of_warp[32];
   const u32 lane = threadIdx.x % 32;
@@ -96,16 +99,20 @@ DEVICE float cta_amax(float amax) {
   return lanes_amax<32>(lane < blockDim.x / 32 ? of_warp[lane] : 0.f);
 }
 
+DEVICE float* own_partials(const Params& p) { return p.partials + blockIdx.y * p.partial_count; }
+
 DEVICE float tensor_amax(const Params& p) {
   float amax = 0.f;
 #pragma unroll
   for (int first = 0; first < MAX_PARTIALS; first += 32) {
-    amax = fmaxf(amax, p.partials[min(first + int(threadIdx.x % 32), p.partial_count - 1)]);
+    amax = fmaxf(amax, own_partials(p)[min(first + int(threadIdx.x % 32), p.partial_count - 1)]);
   }
   return lanes_amax<32>(amax);
 }
 
-DEVICE bool is_first_thread() { return blockIdx.x == 0 && threadIdx.x == 0; }
+DEVICE void store_global_scale(const Params& p, float scale) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) store_scale(p.global_scale, blockIdx.y, 0, scale);
+}
 
 // The quantisers of quantize_blocks, one a format. A thread constructs one, and then calls `quantize` on each of its
 // spans. Both may shuffle, so whole warps call them.
@@ -113,7 +120,7 @@ struct Fp8Tensor {
   float multiplier;
 
   DEVICE Fp8Tensor(const Params& p) : multiplier(fp8_multiplier(tensor_amax(p))) {
-    if (is_first_thread()) *p.global_scale = __frcp_rn(multiplier);
+    store_global_scale(p, __frcp_rn(multiplier));
   }
 
   DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
@@ -160,7 +167,7 @@ struct Nvfp4 {
 
   // The lower bound keeps the remainders in `quantize` from underflow, and gives a tensor of zeros a usable scale.
   DEVICE Nvfp4(const Params& p) : global(fmaxf(__fdiv_rn(tensor_amax(p), E2m1::LARGEST * E4m3::LARGEST), 0x1p-90f)) {
-    if (is_first_thread()) *p.global_scale = global;
+    store_global_scale(p, global);
   }
 
   DEVICE void quantize(const Params& p, const Span& span, Values values) const {
@@ -180,6 +187,111 @@ struct Nvfp4 {
   }
 };
 
+// How far some values reach from zero, or NaN. With one side, `above` is their amax and `below` is not used.
+template <bool TWO_SIDES>
+struct Reach {
+  float below = 0.f, above = 0.f;
+
+  DEVICE void include(const Values& values) {
+    if constexpr (TWO_SIDES) {
+#pragma unroll
+      for (int i = 0; i < SPAN; ++i) below = max_nan(below, -values[i]), above = max_nan(above, values[i]);
+    } else {
+      above = max_nan(above, amax_of(values));
+    }
+  }
+
+  DEVICE void include_lane(int distance) {
+    if constexpr (TWO_SIDES) below = max_nan(below, __shfl_xor_sync(~0u, below, distance));
+    above = max_nan(above, __shfl_xor_sync(~0u, above, distance));
+  }
+
+  DEVICE void include_thread_block() {
+    if constexpr (TWO_SIDES) below = cta_amax<1>(fabsf(below));
+    above = cta_amax(TWO_SIDES ? fabsf(above) : above);
+  }
+};
+
+// The rules for a group of any length. Each thread makes one from the whole group's reach, and quantises its own spans.
+// One of them calls `store_scales`.
+template <class Order>
+struct Fp8Row {
+  static constexpr bool TWO_SIDES = false, WHOLE_ROW = true;
+  float multiplier;
+
+  DEVICE Fp8Row(const Params&, Reach<false> reach) : multiplier(fp8_multiplier(reach.above)) {}
+
+  DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
+    store_elements(E4m3{}, p, span, Order::arrange(times(values, multiplier)));
+  }
+
+  DEVICE void store_scales(const Params& p, u32 row, u32 group) const {
+    store_scale(p.scale, row, group, __frcp_rn(multiplier));
+  }
+};
+
+// value = (code - zero) * scale, with 15 steps across the reach. The codes come from the scale as it is stored, in x's
+// type.
+template <bool ZERO_POINTS>
+struct Integers {
+  static constexpr bool TWO_SIDES = ZERO_POINTS, WHOLE_ROW = false;
+  float scale, zero = 8.f;
+  u32 scale_bits;
+
+  DEVICE Integers(const Params& p, Reach<TWO_SIDES> reach) {
+    // The halves' sum cannot overflow.
+    const float half = TWO_SIDES ? __fadd_rn(__fmul_rn(reach.below, 0.5f), __fmul_rn(reach.above, 0.5f)) : reach.above;
+    scale = max_nan(__fdiv_rn(infinity_to_nan(half), 7.5f), p.x.type == SOURCE_FP16 ? 0x1p-24f : 0x1p-126f);
+    scale_bits = __float_as_uint(scale);
+    if (p.x.type == SOURCE_BF16) scale = Bf16::unpack(scale_bits = Bf16::pack(scale, 0.f)).x;
+    if (p.x.type == SOURCE_FP16) scale = Fp16::unpack(scale_bits = Fp16::pack(scale, 0.f)).x;
+    if constexpr (ZERO_POINTS) zero = fminf(fmaxf(rintf(__fdiv_rn(reach.below, scale)), 0.f), 15.f);
+  }
+
+  DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
+    constexpr float ROUNDER = 0x1.8p23f;  // a sum with it is rounded to an integer, which its low bits hold
+    Words<SPAN / 8> codes = {};
+#pragma unroll
+    for (int i = 0; i < SPAN; ++i) {
+      const float steps = fminf(fmaxf(__fdiv_rn(values[i], scale), -zero), 15.f - zero);  // NaN gets the code 0
+      codes[i / 8] |= (__float_as_uint(__fadd_rn(__fadd_rn(steps, ROUNDER), zero)) & 15) << i % 8 * 4;
+    }
+    store_codes<4>(p.data, span, codes, p.problem.aligned);
+  }
+
+  DEVICE void store_scales(const Params& p, u32 row, u32 group) const {
+    if (p.x.type == SOURCE_FP32) {
+      store_scale(p.scale, row, group, scale_bits);
+    } else {
+      store_scale(p.scale, row, group, u16(scale_bits));
+    }
+    if constexpr (ZERO_POINTS) store_scale(p.zero_point, row, group, u8(zero));
+  }
+};
+
+using Int4 = Integers<false>;
+using Uint4 = Integers<true>;
+
+// Such a rule as a quantiser of quantize_blocks, for groups of 32, 64 or 128 values, or a whole row of at most 128.
+template <class Rule>
+struct ShortGroups {
+  DEVICE ShortGroups(const Params&) {}
+
+  DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
+    const int shift = p.group_size <= 32 ? 5 : p.group_size <= 64 ? 6 : 7;
+    Reach<Rule::TWO_SIDES> reach;
+    reach.include(values);
+#pragma unroll
+    for (int distance = 1; distance < SEGMENT / SPAN; distance *= 2) {
+      if (distance * SPAN < 1 << shift) reach.include_lane(distance);
+    }
+    const Rule rule(p, reach);
+    rule.quantize(p, span, values);
+    const u32 group = span.column >> shift;
+    if (span.count > 0 && span.column == group << shift) rule.store_scales(p, span.row, group);
+  }
+};
+
 template <class Quantizer, int ROWS>
 __global__ void __launch_bounds__(512) quantize_blocks(const __grid_constant__ Params p) {
   const auto spans = own_spans<SPAN, ROWS>(p.problem);
@@ -190,33 +302,40 @@ __global__ void __launch_bounds__(512) quantize_blocks(const __grid_constant__ P
   for (int i = 0; i < ROWS; ++i) quantizer.quantize(p, spans[i], values[i]);
 }
 
-// One scale and one thread block a row. What the registers cannot hold is read twice: for the amax, and to quantise.
-template <int SPANS, class Order>
-__global__ void __launch_bounds__(1024) quantize_rows(const __grid_constant__ Params p) {
-  const u32 row = blockIdx.x, step = blockDim.x * SPAN, rest = threadIdx.x * SPAN + SPANS * step;
+// One thread block for each row, or each group of more than 128 values. What the registers cannot hold is read twice:
+// for the scale, and to quantise.
+// 64 registers allow a block of 1024 threads, and 56 leave an SM room for four more warps.
+template <class Rule, int SPANS>
+__global__ void __maxnreg__(Rule::WHOLE_ROW ? 56 : 64) quantize_rows(const __grid_constant__ Params p) {
+  const u32 row = Rule::WHOLE_ROW ? blockIdx.x : blockIdx.x / p.groups;
+  const u32 group = Rule::WHOLE_ROW ? 0 : blockIdx.x % p.groups, start = group * p.group_size;
+  const u32 step = blockDim.x * SPAN, first = start + threadIdx.x * SPAN, rest = first + SPANS * step;
+  Problem problem = p.problem;  // its rows end where the group does
+  if constexpr (!Rule::WHOLE_ROW) problem.columns = min(u32(problem.columns), start + p.group_size);
   Array<Span, SPANS> spans;
 #pragma unroll
-  for (int i = 0; i < SPANS; ++i) spans[i] = span_at(p.problem, row, threadIdx.x * SPAN + i * step);
+  for (int i = 0; i < SPANS; ++i) spans[i] = span_at(problem, row, first + i * step);
   const auto load_at = [&](u32 column) {
-    return load_values<SPAN>(locate<1>(p.x, {span_at(p.problem, row, column)}, p.problem.aligned))[0];
+    return load_values<SPAN>(locate<1>(p.x, {span_at(problem, row, column)}, problem.aligned))[0];
   };
   const auto input = wait_for_input(p, spans);
 
-  float amax = 0.f;
+  Reach<Rule::TWO_SIDES> reach;
 #pragma unroll 1
-  for (u32 column = rest; column < p.problem.columns; column += step) amax = max_nan(amax, amax_of(load_at(column)));
+  for (u32 column = rest; column < problem.columns; column += step) reach.include(load_at(column));
   const auto values = load_values<SPAN>(input);
 #pragma unroll
-  for (int i = 0; i < SPANS; ++i) amax = max_nan(amax, amax_of(values[i]));
-  const float multiplier = fp8_multiplier(cta_amax(amax));
+  for (int i = 0; i < SPANS; ++i) reach.include(values[i]);
+  reach.include_thread_block();
+  const Rule rule(p, reach);
 
 #pragma unroll
-  for (int i = 0; i < SPANS; ++i) store_elements(E4m3{}, p, spans[i], Order::arrange(times(values[i], multiplier)));
+  for (int i = 0; i < SPANS; ++i) rule.quantize(p, spans[i], values[i]);
 #pragma unroll 1
-  for (u32 column = rest; column < p.problem.columns; column += step) {
-    store_elements(E4m3{}, p, span_at(p.problem, row, column), Order::arrange(times(load_at(column), multiplier)));
+  for (u32 column = rest; column < problem.columns; column += step) {
+    rule.quantize(p, span_at(problem, row, column), load_at(column));
   }
-  if (threadIdx.x == 0) store_scale(p.scale, row, 0, __frcp_rn(multiplier));
+  if (threadIdx.x == 0) rule.store_scales(p, spans[0].row, group);
 }
 
 // One scale, and one thread block, for each tile of 128 x 128.
@@ -231,7 +350,8 @@ __global__ void __launch_bounds__(THREADS, 2) quantize_tiles(const __grid_consta
   const float multiplier = fp8_multiplier(cta_amax(finite_amax(values)));
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) store_elements(E4m3{}, p, spans[i], times(infinities_to_nan(values[i]), multiplier));
-  if (threadIdx.x == 0) store_scale(p.scale, down, across, __frcp_rn(multiplier));
+  const u32 tiles_above = blockIdx.y * ceil_div(u32(p.problem.rows), 128) + down;
+  if (threadIdx.x == 0) store_scale(p.scale, tiles_above, across, __frcp_rn(multiplier));
 }
 
 // Each thread block writes the amax of the finite values in its chunks of x. The chunks are taken last to first: the
@@ -249,5 +369,5 @@ __global__ void __launch_bounds__(THREADS) partial_amax(const __grid_constant__ 
     amax = fmaxf(amax, finite_amax(load_values<SPAN>(locate(p.x, spans, p.problem.aligned))));
   }
   amax = cta_amax(amax);
-  if (threadIdx.x == 0) p.partials[blockIdx.x] = amax;
+  if (threadIdx.x == 0) own_partials(p)[blockIdx.x] = amax;
 }

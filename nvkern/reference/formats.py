@@ -12,6 +12,7 @@ from nvkern.reference.pieces import Block, blocks_in
 Values = Callable[[slice, slice], np.ndarray]
 
 E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+INT4_ZERO = 8  # the code of 0 in "int4"
 
 
 def widen(array: np.ndarray) -> np.ndarray:
@@ -21,11 +22,13 @@ def widen(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float64)
 
 
+def unpack_nibbles(data: np.ndarray) -> np.ndarray:
+    return np.stack([data & 15, data >> 4], axis=-1).reshape(*data.shape[:-1], 2 * data.shape[-1])
+
+
 def decode_elements(data: np.ndarray) -> np.ndarray:
     """The float64 values of a GEMM operand's rows. uint8 is packed FP4, with the even element in the low nibble."""
-    if data.dtype != np.uint8:
-        return widen(data)
-    return E2M1_VALUES[np.stack([data & 15, data >> 4], axis=-1)].reshape(*data.shape[:-1], 2 * data.shape[-1])
+    return E2M1_VALUES[unpack_nibbles(data)] if data.dtype == np.uint8 else widen(data)
 
 
 def row_length(data: np.ndarray) -> int:
@@ -44,12 +47,16 @@ def encode_fp8(values: np.ndarray, dtype: DType) -> np.ndarray:
     return np.clip(values, -largest, largest).astype(dtype.numpy)
 
 
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Two uint8 codes a byte along the last axis, the even one in the low nibble."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
 def encode_fp4(values: np.ndarray) -> np.ndarray:
     """Round to e2m1, saturating, and pack two values a byte along the last axis. NaN, which e2m1 lacks, becomes 0."""
     import ml_dtypes
 
-    codes = np.clip(np.nan_to_num(values), -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return pack_nibbles(np.clip(np.nan_to_num(values), -6, 6).astype(ml_dtypes.float4_e2m1fn).view(np.uint8))
 
 
 def store(destination: np.ndarray, values: np.ndarray) -> None:
@@ -101,5 +108,16 @@ def scaled_values(data: np.ndarray, scale: np.ndarray, block: Block) -> Values:
         scales = decode_scales(scale[blocks_in(rows, block[0]), blocks_in(columns, block[1])])
         elements *= spread(scales, block, elements.shape)
         return elements
+
+    return values
+
+
+def integer_values(data: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | None, group_size: int) -> Values:
+    """4-bit codes less their zero points, or less 8, times their scales. A piece must start at an even column."""
+
+    def values(rows: slice, columns: slice) -> np.ndarray:
+        groups = np.arange(columns.start, columns.stop) // group_size
+        zero = INT4_ZERO if zero_point is None else zero_point[rows, groups]
+        return (widen(unpack_nibbles(data[rows, blocks_in(columns, 2)])) - zero) * widen(scale[rows, groups])
 
     return values

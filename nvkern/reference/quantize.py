@@ -1,12 +1,24 @@
 """The quantisers. They round in float32, step for step as the kernels do, so their bytes are the kernels' bytes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nvkern.core.formats import FP8_LARGEST, DType, ceil_div
 from nvkern.reference import pieces
-from nvkern.reference.formats import encode_fp4, encode_fp8, row_length, scaled_values, spread, widen
+from nvkern.reference.formats import (
+    INT4_ZERO,
+    Values,
+    encode_fp4,
+    encode_fp8,
+    integer_values,
+    pack_nibbles,
+    row_length,
+    scaled_values,
+    spread,
+    widen,
+)
 from nvkern.reference.pieces import Block, blocks_in
 
 Quantised = tuple[np.ndarray, np.ndarray]  # data and plain scales
@@ -119,10 +131,76 @@ def quantize_nvfp4(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return data, scale, global_scale
 
 
-def dequantize(data: np.ndarray, scale: np.ndarray, block: Block, global_scale: np.ndarray | None = None) -> np.ndarray:
-    """The exact values, rounded once to fp32. `scale` is plain and 2-D."""
-    values, factor = scaled_values(data, scale, block), 1.0 if global_scale is None else global_scale.item()
+def _group_reach(x: np.ndarray, group_size: int) -> np.ndarray:
+    """How far each group's values reach below zero and above it, as fp32 `[2, rows, groups]`."""
+    reach = np.zeros((2, len(x), ceil_div(x.shape[1], group_size)), np.float32)
+    for rows, columns in pieces.tiles(*x.shape):
+        groups, values = blocks_in(columns, group_size), x[rows, columns].astype(np.float32)
+        starts = np.maximum(np.arange(groups.start, groups.stop) * group_size - columns.start, 0)
+        for side, signed in zip(reach[:, rows, groups], (-values, values), strict=True):
+            np.maximum(side, np.maximum.reduceat(signed, starts, axis=1), out=side)
+    return reach
+
+
+def _integer_scale(half_range: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Its NaN has the bits that the GPU's conversions give."""
+    smallest = np.float32(2.0**-24 if dtype == np.float16 else 2.0**-126)
+    nan = np.array(2 ** (8 * dtype.itemsize - 1) - 1, f"u{dtype.itemsize}").view(dtype)
+    return np.where(np.isfinite(half_range), np.maximum(half_range / np.float32(7.5), smallest).astype(dtype), nan)
+
+
+def _encode_integers(steps: np.ndarray) -> np.ndarray:
+    """NaN becomes 0."""
+    return np.fmin(np.fmax(steps, 0), 15).astype(np.uint8)
+
+
+def quantize_integers(x: np.ndarray, group_size: int, has_zero_points: bool) -> list[np.ndarray]:
+    """The data, the scales in the type of `x`, and any zero points."""
+    grid = len(x), ceil_div(x.shape[1], group_size)
+    data, scale = np.empty((len(x), x.shape[1] // 2), np.uint8), np.empty(grid, x.dtype)
+    zero_point = np.empty(grid, np.uint8) if has_zero_points else np.broadcast_to(np.uint8(INT4_ZERO), grid)
+    for rows in pieces.cuts(len(x), max(pieces.ELEMENTS // max(x.shape[1], 1), 1)):
+        band = x[rows]
+        below, above = _group_reach(band, group_size)
+        scale[rows] = _integer_scale(below / 2 + above / 2 if has_zero_points else np.maximum(below, above), x.dtype)
+        step = scale[rows].astype(np.float32)
+        if has_zero_points:
+            zero_point[rows] = _encode_integers(np.rint(below / step))
+        for r, c in pieces.tiles(*band.shape):
+            at = r, np.arange(c.start, c.stop) // group_size
+            codes = _encode_integers(np.rint(band[r, c].astype(np.float32) / step[at]) + zero_point[rows][at])
+            data[rows][r, blocks_in(c, 2)] = pack_nibbles(codes)
+    return [data, scale, zero_point] if has_zero_points else [data, scale]
+
+
+def by_matrix(function: Callable[..., Sequence[np.ndarray]], first: np.ndarray, *others: Any) -> Sequence[np.ndarray]:
+    """The results for one matrix, or for each of a stack. `others` have the stack's leading axis, or are None."""
+    if first.ndim == 2:
+        return function(first, *others)
+    stacks: list[np.ndarray] = []
+    for index, matrix in enumerate(first):
+        results = function(matrix, *(None if each is None else each[index] for each in others))
+        stacks = stacks or [np.empty((len(first), *each.shape), each.dtype) for each in results]
+        for stack, result in zip(stacks, results, strict=True):
+            stack[index] = result
+    return stacks
+
+
+def _rounded(values: Values, data: np.ndarray, row_multiple: int, factor: Any = 1.0) -> np.ndarray:
     out = np.empty((len(data), row_length(data)), np.float32)
-    for piece in pieces.tiles(len(out), out.shape[1], min(block[0], 128)):
-        out[piece] = values(*piece) * factor
+    factors = np.broadcast_to(np.reshape(factor, (-1, 1)), (len(data), 1))
+    for rows, columns in pieces.tiles(len(out), out.shape[1], row_multiple):
+        out[rows, columns] = values(rows, columns) * factors[rows]
     return out
+
+
+def dequantize(data: np.ndarray, scale: np.ndarray, block: Block, global_scale: np.ndarray | None = None) -> np.ndarray:
+    """The exact values, rounded once to fp32. `scale` is plain and 2-D; `global_scale` is one, or one a row."""
+    factor = 1.0 if global_scale is None else global_scale
+    return _rounded(scaled_values(data, scale, block), data, min(block[0], 128), factor)
+
+
+def dequantize_integers(
+    data: np.ndarray, scale: np.ndarray, zero_point: np.ndarray | None, group_size: int
+) -> np.ndarray:
+    return _rounded(integer_values(data, scale, zero_point, group_size), data, 1)

@@ -74,7 +74,7 @@ def by_rows(make, *arguments):
 
 
 GEMMS = [*MAIN_LOOPS, "fp8-tensor-tensor", "fp8-128x128-1x128", "mxfp8-plain", "mxfp4-swizzled", "tgv-nvfp4-plain"]
-WITHIN_A_ROW = ["fp8_row", "fp8_1x128", "mxfp8", "mxfp4"]
+WITHIN_A_ROW = ["fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "int4", "uint4"]
 CASES = {
     **{name: functools.partial(gemm, name, "bias") for name in GEMMS},
     **{f"{name}-addmm": functools.partial(gemm, name, "input") for name in GEMMS if FORMATS[name].op == "scaled"},

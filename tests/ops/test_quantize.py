@@ -4,13 +4,19 @@ import numpy as np
 import pytest
 
 from nvkern import dequantize, quantize, swizzle_scales
-from nvkern.ops.quant.quantize import QUANTIZE, QUANTIZE_NVFP4
+from nvkern.core.plan import check
+from nvkern.core.preparation import rehearsal
+from nvkern.interop.view import row_major_strides
+from nvkern.ops.quant.quantize import QUANTIZE, QUANTIZE_NVFP4, QUANTIZE_UINT4
 from nvkern.ops.quant.quantized_formats import FORMATS
 from nvkern.reference import quantize as reference
 from nvkern.reference.formats import decode_elements, swizzle, widen
+from nvkern.runtime.gpu import TYPICAL
+from nvkern.tuning.tokens import resized
 from tests.support.backends import BACKENDS, bits
 from tests.support.forcing import on_every_plan
-from tests.support.guarded import Guarded, with_margins
+from tests.support.guarded import Guarded, placed, poison, with_margins
+from tests.support.launches import check_launch
 from tests.support.quantizing import (
     BF16,
     E4M3,
@@ -20,23 +26,17 @@ from tests.support.quantizing import (
     assert_same,
     copy_late,
     embedded,
+    flat,
     huge_zeros,
+    nested,
     normal,
     varied,
 )
 
 SWIZZLED = ["mxfp8", "mxfp4", "nvfp4"]
-WITHIN_A_ROW = ["fp8_row", "fp8_1x128", "mxfp8", "mxfp4"]
+WITHIN_A_ROW = ["fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "int4", "uint4"]
+FLOATS = [format for format in FORMATS if not FORMATS[format].is_integer]
 LAYOUTS = [(format, False) for format in FORMATS] + [(format, True) for format in SWIZZLED]
-
-
-def flat(result):
-    data, scale = result
-    return [data, *scale] if isinstance(scale, list) else [data, scale]
-
-
-def nested(arrays):
-    return arrays[0], list(arrays[1:]) if len(arrays) == 3 else arrays[1]
 
 
 def host(x, format, swizzled=False):
@@ -73,7 +73,7 @@ def test_round_trip_in_each_framework(framework, format):
     x = varied((130, 256))
     data, scale = quantize(framework.put(x), format)
     expected = host(x, format)
-    assert isinstance(scale, list) == (format == "nvfp4")
+    assert isinstance(scale, list) == (format in ("nvfp4", "uint4"))
     for array, wanted in zip(flat((data, scale))[1:], expected[1:], strict=True):
         assert framework.get(array).dtype == wanted.dtype
         assert_same(framework.get(array), wanted)
@@ -90,11 +90,13 @@ def test_round_trip_in_each_framework(framework, format):
         ("mxfp8", "float8_e4m3fn", [("float8_e8m0fnu", 130, 9)]),
         ("mxfp4", "float4_e2m1fn_x2", [("float8_e8m0fnu", 130, 9)]),
         ("nvfp4", "float4_e2m1fn_x2", [("float8_e4m3fn", 130, 17), ("float32", 1)]),
+        ("int4", "uint8", [("bfloat16", 130, 3)]),
+        ("uint4", "uint8", [("bfloat16", 130, 3), ("uint8", 130, 3)]),
     ],
 )
 def test_types_and_shapes(format, data, scales):
     results = flat(quantize(to_torch(normal((130, 272))), format))
-    expected = [(data, 130, 136 if "fp4" in format else 272), *scales]
+    expected = [(data, 130, 136 if format.endswith("4") else 272), *scales]
     assert [(str(r.dtype).removeprefix("torch."), *r.shape) for r in results] == expected
 
 
@@ -167,7 +169,7 @@ def test_kernels_give_the_bytes_of_the_reference(gpu, format, swizzled, shape, d
     run(gpu, varied(shape, dtype), format, swizzled)
 
 
-@pytest.mark.parametrize("format", [format for format in FORMATS if "fp4" not in format])
+@pytest.mark.parametrize("format", [format for format in FORMATS if not format.endswith("4")])
 def test_odd_widths(backend, format):
     run(backend, varied((3, 131)), format)
 
@@ -202,7 +204,7 @@ def test_a_tensor_maximum_is_found_wherever_it_lies(gpu, place):
 
 @pytest.mark.parametrize(("format", "swizzled"), LAYOUTS)
 def test_every_plan_gives_the_same_bytes(gpu, format, swizzled):
-    x, op = varied((7, 2192)), QUANTIZE_NVFP4 if format == "nvfp4" else QUANTIZE
+    x, op = varied((7, 2192)), {"nvfp4": QUANTIZE_NVFP4, "uint4": QUANTIZE_UINT4}.get(format, QUANTIZE)
     expected = host(x, format, swizzled)
     on_every_plan(op, lambda: run(gpu, x, format, swizzled, expected=expected))
 
@@ -214,7 +216,7 @@ def test_a_row_has_the_same_bytes_alone_and_in_a_batch(backend, format):
         assert_same(alone, batched[77:78])
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FLOATS)
 def test_values_come_back_within_half_a_step(backend, format):
     x = varied((130, 272))
     values, exact = values_of(run(backend, x, format), format), widen(x)
@@ -251,7 +253,9 @@ def test_nvfp4_divides_exactly_on_ties(gpu):
 def test_zeros_and_extreme_sizes_stay_finite(backend, format, size):
     x = (normal((3, 160), FP32) * np.float64(size)).astype(FP32)
     results = run(backend, x, format)
-    assert all(np.isfinite(widen(scale)).all() and (widen(scale) > 0).all() for scale in results[1:])
+    assert all(
+        np.isfinite(widen(scale)).all() and (widen(scale) > 0).all() for scale in results[1:] if scale.dtype != np.uint8
+    )
     assert np.abs(values_of(results, format) - x).max() <= np.abs(x).max()
 
 
@@ -305,7 +309,7 @@ def test_swizzle_scales_in_each_framework(framework):
 
 
 @pytest.mark.parametrize(("columns", "margins"), [(272, (16, 16)), (272, (1, 2)), (134, (16, 16))])
-@pytest.mark.parametrize(("format", "swizzled"), LAYOUTS)
+@pytest.mark.parametrize(("format", "swizzled"), [each for each in LAYOUTS if each[0] in FLOATS])
 def test_dequantize_is_exact(backend, format, swizzled, columns, margins):
     data, scale, *global_scale = host(varied((131, columns)), format)
     block = (FORMATS[format].block_rows or 131, FORMATS[format].block_columns or columns)
@@ -321,8 +325,87 @@ def test_dequantize_is_exact(backend, format, swizzled, columns, margins):
     assert_same(out.result(), expected)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128"])
+def test_dequantize_widens_16_bit_scales(backend, format, dtype):
+    data, scale = host(varied((130, 272)), format)
+    values = dequantize(backend.put(data), backend.put(scale.astype(dtype)), format)
+    assert_same(backend.get(values), dequantize(data, scale.astype(dtype).astype(FP32), format))
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_dequantize_takes_a_global_scale_for_each_row(backend, stack):
+    data, (scale, _) = quantize(normal((*stack, 7, 48)), "nvfp4")
+    factors = normal((*stack, 7, 1), FP32)
+    values = dequantize(backend.put(data), [backend.put(scale), backend.put(factors)], "nvfp4")
+    assert_same(backend.get(values), (decode_elements(data) * widen(scale).repeat(16, -1) * factors).astype(FP32))
+
+
+def stacked(shape):
+    """Each matrix has a size of its own, and every row has poison around it."""
+    x = varied((shape[0] * shape[1], shape[2]), FP32).reshape(shape) * 3.0 ** np.arange(shape[0])[:, None, None]
+    return placed(x.astype(BF16), (shape[1] * (shape[2] + 16), shape[2] + 16, 1))
+
+
+def spaced(shape, dtype):
+    """A poisoned array with 16 elements between its rows."""
+    return poison(shape, dtype, [*((shape[-1] + 16) * stride for stride in row_major_strides(shape[:-1])), 1])
+
+
+@pytest.mark.parametrize("shape", [(3, 130, 272), (2, 1, 34), (1, 5, 64)])
+@pytest.mark.parametrize(("format", "swizzled"), LAYOUTS)
+def test_each_matrix_of_a_stack_has_the_bytes_that_it_has_alone(backend, format, swizzled, shape):
+    x = stacked(shape)
+    alone = [host(matrix, format, swizzled) for matrix in x]
+    expected = [np.stack(each) for each in zip(*alone, strict=True)]
+    likes = [spaced(each.shape, each.dtype) for each in expected]
+    if format == "nvfp4":
+        likes[2] = poison(expected[2].shape, FP32)
+    out = [Guarded(backend, like) for like in likes]
+    quantize(backend.put(x), format, swizzle=swizzled, out=nested([each.array for each in out]))
+    for result, wanted in zip(out, expected, strict=True):
+        assert_same(result.result(), wanted)
+
+    operands = [backend.put(each) for each in expected] if swizzled else [each.array for each in out]
+    values = Guarded(backend, spaced(shape, FP32))
+    dequantize(*nested(operands), format, swizzle=swizzled, out=values.array)
+    assert_same(values.result(), np.stack([values_of(each, format, swizzled) for each in alone]))
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128", "uint4"])
+def test_a_stack_with_gaps_between_its_matrices_is_copied(backend, format):
+    x = stacked((3, 9, 64))[:, :5]
+    for result, expected in zip(flat(quantize(backend.put(x), format)), host(x.copy(), format), strict=True):
+        assert_same(backend.get(result), expected)
+
+
+@pytest.mark.parametrize("shape", [(0, 3, 64), (2, 0, 64), (2, 3, 0)])
+@pytest.mark.parametrize(("format", "swizzled"), LAYOUTS)
+def test_empty_stacks(backend, format, swizzled, shape):
+    data, scale = quantize(backend.put(np.zeros(shape, BF16)), format, swizzle=swizzled)
+    for result, one in zip(flat((data, scale)), host(np.zeros(shape[1:], BF16), format, swizzled), strict=True):
+        assert tuple(result.shape) == (shape[0], *one.shape)
+        if shape[0] * one.size:
+            assert_same(backend.get(result), np.stack([one] * shape[0]))
+    assert tuple(dequantize(data, scale, format, swizzle=swizzled).shape) == shape
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(("format", "swizzled"), LAYOUTS)
+def test_a_stack_has_legal_plans_and_can_take_other_token_counts(format, swizzled, arch):
+    with rehearsal() as made:
+        dequantize(*quantize(np.empty((3, 130, 272), BF16), format, swizzle=swizzled), format, swizzle=swizzled)
+    for signature, _ in made:
+        arguments, op, gpu = check(signature).arguments, signature.op, TYPICAL[arch]
+        for plan in op.choose(arguments, gpu):
+            for launch in plan.launches:
+                check_launch(launch, gpu, op, arguments, plan.scratch)
+                assert launch.grid[1] == 3
+        assert check(resized(signature, 77)).outputs[0].shape[0] == 77
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "swizzled"), [*LAYOUTS[:5], ("nvfp4", True)])
+@pytest.mark.parametrize(("format", "swizzled"), [*LAYOUTS[:5], ("nvfp4", True), ("uint4", False)])
 def test_over_2_to_the_31_elements(format, swizzled):
     backend, x, tail = BACKENDS["torch"], huge_zeros((80000, 28672), 20), varied((128, 28672))
     x[-128:] = backend.put(tail)
@@ -361,6 +444,10 @@ FP4, BLOCKS, ONE = np.zeros((4, 32), np.uint8), np.zeros((4, 4), E4M3), np.ones(
         (lambda: quantize(X, "mxfp8", swizzle=2), "swizzle is 2; expected True or False"),
         (lambda: quantize(X.astype(float), "mxfp8"), "x has dtype float64; expected bfloat16 or float16 or float32"),
         (lambda: quantize(X[0], "mxfp8"), r"x has shape \(64,\); expected 2 dimensions"),
+        (lambda: quantize(X[None, None], "mxfp8"), "expected 2 dimensions, or 3 for a stack"),
+        (lambda: quantize(np.empty((65536, 1, 2), BF16), "mxfp8"), "a stack has at most 65535 matrices"),
+        (lambda: dequantize(DATA.reshape(2, 2, 64), ONE, "fp8_tensor"), r"scale has shape \(1,\); expected \(2, 1\)"),
+        (lambda: dequantize(DATA.reshape(2, 2, 64), SCALE, "mxfp8"), r"\(4, 2\); expected \(2, 2, 2\)"),
         (lambda: quantize(X[:, :33], "mxfp4"), "x has 33 columns; mxfp4 packs two values a byte"),
         (lambda: quantize(X, "mxfp8", swizzle=True, out=(DATA, SCALE)), r"out\[1\] is .*; expected .* \(512,\)"),
         (lambda: quantize(X, "nvfp4", out=(FP4, BLOCKS, ONE)), r"out must be \(data, \[block scales, global"),

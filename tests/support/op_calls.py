@@ -51,7 +51,7 @@ class Call:
         for label, array in self.arrays.items():
             name, is_entry, _ = label.partition("[")
             arguments[name] = [*arguments.get(name, []), array] if is_entry else array
-        if out and self.options.get("format") == "nvfp4" and len(out) == 3:
+        if out and self.options.get("format") in ("nvfp4", "uint4") and len(out) == 3:
             out = out[0], list(out[1:])
         return flat(self.function(**arguments, out=out and (out[0] if len(out) == 1 else tuple(out))))
 
@@ -112,7 +112,8 @@ def _exact(function, arguments):
 
 def _varied(shape, dtype, seed):
     """Each row has a size of its own, so that a misplaced scale shows."""
-    return (normal(shape, np.float32, seed) * 2.0 ** (np.arange(shape[0]) % 5 - 2)[:, None]).astype(dtype)
+    rows = np.arange(np.prod(shape[:-1])).reshape(*shape[:-1], 1)
+    return (normal(shape, np.float32, seed) * 2.0 ** (rows % 5 - 2)).astype(dtype)
 
 
 def swiglu(leading, columns, dtype=BF16, weighted=True, pow2=False, limit=None, seed=0):
@@ -125,13 +126,13 @@ def swiglu(leading, columns, dtype=BF16, weighted=True, pow2=False, limit=None, 
     )
 
 
-def quantize(format, shape, dtype=BF16, swizzle=False, seed=0):
-    return _exact(nvkern.quantize, {"x": _varied(shape, dtype, seed), "format": format, "swizzle": swizzle})
+def quantize(format, shape, dtype=BF16, swizzle=False, seed=0, **more):
+    return _exact(nvkern.quantize, {"x": _varied(shape, dtype, seed), "format": format, "swizzle": swizzle, **more})
 
 
-def dequantize(format, shape, dtype=BF16, swizzle=False, seed=0):
-    data, scale = nvkern.quantize(_varied(shape, dtype, seed), format, swizzle=swizzle)
-    return _exact(nvkern.dequantize, {"data": data, "scale": scale, "format": format, "swizzle": swizzle})
+def dequantize(format, shape, dtype=BF16, swizzle=False, seed=0, **more):
+    data, scale = nvkern.quantize(_varied(shape, dtype, seed), format, swizzle=swizzle, **more)
+    return _exact(nvkern.dequantize, {"data": data, "scale": scale, "format": format, "swizzle": swizzle, **more})
 
 
 def swizzle_scales(shape, dtype=np.uint8, seed=0):
@@ -181,7 +182,9 @@ TOKENS = 37  # no other axis of the calls below has this length
 _BY_TOKEN = {
     "swiglu": lambda tokens: swiglu((tokens,), 400),
     **{f"quantize-{f}": lambda tokens, f=f: quantize(f, (tokens, 400)) for f in ("fp8_row", "fp8_1x128", "mxfp4")},
+    "quantize-uint4": lambda tokens: quantize("uint4", (tokens, 400)),
     "dequantize": lambda tokens: dequantize("nvfp4", (tokens, 400)),
+    "dequantize-uint4": lambda tokens: dequantize("uint4", (tokens, 400)),
     **{op: lambda tokens, op=op: mhc(op, (tokens,), 136) for op in mhc_cases.ALL},
     "tgv-dense": _gemm("dense-bf16", "bias"),
     "tgv-nvfp4": _gemm("tgv-nvfp4-plain", "bias"),
@@ -225,4 +228,4 @@ def sliced(array, gap, offset=0):
 
 def naming(label):
     """A pattern for a message that begins with the argument, or that of a list's entry."""
-    return rf"^(global_)?{re.escape(label.partition('[')[0])}"
+    return rf"^((global_)?{re.escape(label.partition('[')[0])}{'|zero_point' * (label == 'scale[1]')})"

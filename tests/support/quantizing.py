@@ -48,6 +48,15 @@ def embedded(array, before, after):
     return placed(array, (before + array.shape[1] + after, 1), before)
 
 
+def flat(result):
+    data, scale = result
+    return [data, *scale] if isinstance(scale, list) else [data, scale]
+
+
+def nested(arrays):
+    return arrays[0], list(arrays[1:]) if len(arrays) == 3 else arrays[1]
+
+
 def assert_same(actual, expected):
     """Bit for bit, except that every fp32 NaN is alike."""
     assert (actual.shape, actual.itemsize) == (expected.shape, expected.itemsize)

@@ -57,7 +57,7 @@ def swiglu(d, x, mix):
 
 def formats(d, x, mix):
     results = [nvkern.swizzle_scales(nvkern.quantize(x, "mxfp8")[1]), nvkern.quantize(d.dense, "fp8_128x128")]
-    for format in ("fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4"):
+    for format in ("fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4", "int4", "uint4"):
         swizzle = format in ("mxfp4", "nvfp4")
         results.append(nvkern.dequantize(*nvkern.quantize(x, format, swizzle=swizzle), format, swizzle=swizzle))
     return results

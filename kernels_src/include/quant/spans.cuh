@@ -1,6 +1,8 @@
 // How the quantisers share a matrix among threads. A span is the N adjacent values of a row that one thread owns. A
 // segment is 128 adjacent values of a row, owned by 128 / N adjacent lanes. Spans load and store as vectors if the host
 // found everything aligned, and else one element at a time.
+//
+// The grid's y counts the matrices of a stack. Their rows are evenly spaced, so a span's row is one of the whole stack.
 #pragma once
 #include "formats.cuh"
 
@@ -27,14 +29,17 @@ struct Span {
 };
 
 struct Problem {
-  int rows, columns;
+  int rows, columns;       // of one matrix
   int segments;            // in a row
   int aligned;             // whether every span is whole, and aligned for vectors in the input and the output
   int prefetching_blocks;  // how many of the first blocks prefetch their input into L2 before the PDL wait
 };
 
+DEVICE u32 first_row(const Problem& problem) { return blockIdx.y * problem.rows; }
+
+// `row` counts from the start of this block's matrix.
 DEVICE Span span_at(const Problem& problem, u32 row, u32 column) {
-  return {row, column, row < problem.rows ? int(problem.columns - column) : 0};
+  return {first_row(problem) + row, column, row < problem.rows ? int(problem.columns - column) : 0};
 }
 
 template <int ROWS>

@@ -17,7 +17,7 @@ from nvkern.interop.view import Layout
 from nvkern.ops.quant.quantized_formats import (
     MICROSCALED,
     blank_quantized,
-    nvfp4_scales,
+    scale_pair,
 )
 from nvkern.reference import gemm as reference
 from nvkern.reference.formats import row_length
@@ -75,8 +75,8 @@ def _two_levels(a_descale: Any, b_descale: Any, global_scale: Any) -> tuple[Any,
             "global_scale was given beside a descale that is a list, whose second entry is a global scale already; "
             "leave global_scale out, or pass only the block scales as descales"
         )
-    a_blocks, a_global = nvfp4_scales("a_descale", a_descale)
-    b_blocks, b_global = nvfp4_scales("b_descale", b_descale)
+    a_blocks, a_global = scale_pair("a_descale", a_descale, "nvfp4")
+    b_blocks, b_global = scale_pair("b_descale", b_descale, "nvfp4")
     return a_blocks, b_blocks, a_global, b_global
 
 

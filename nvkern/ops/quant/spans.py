@@ -23,10 +23,15 @@ def source(name: str, layout: Layout) -> dict[str, Any]:
 
 def is_aligned(x: Layout, out: Layout, columns: int, values: int) -> bool:
     """Whether spans of this many values can move as vectors."""
-    codes_bytes = values // 2 if out.dtype is DType.FP4 else values
+    codes_bytes = values // 2 if out.dtype in (DType.FP4, DType.UINT8) else values
     return (
         columns % values == 0 and x.rows_aligned(min(values * x.dtype.itemsize, 16)) and out.rows_aligned(codes_bytes)
     )
+
+
+def stack_shape(layout: Layout) -> tuple[int, ...]:
+    """Its matrices, rows and columns. A matrix is a stack of one."""
+    return (1, *layout.shape)[-3:]
 
 
 def segments(columns: int) -> int:
@@ -34,17 +39,17 @@ def segments(columns: int) -> int:
     return max(ceil_div(columns, SEGMENT), 1)
 
 
-def problem(rows: int, columns: int, aligned: bool, prefetches: int = 0) -> dict[str, int]:
-    if rows * segments(columns) >= 2**31:
-        raise ValueError(f"{rows} rows of {columns} columns make 2^31 or more blocks of {SEGMENT}; split the rows")
+def problem(rows: int, columns: int, aligned: bool, prefetches: int = 0, matrices: int = 1) -> dict[str, int]:
+    if (total := matrices * rows) * segments(columns) >= 2**31:
+        raise ValueError(f"{total} rows of {columns} columns make 2^31 or more blocks of {SEGMENT}; split the rows")
     sizes = dict(rows=rows, columns=columns, segments=segments(columns))
     return sizes | dict(aligned=int(aligned), prefetching_blocks=prefetches)
 
 
-def grid(rows: int, columns: int, values: int, rows_per_thread: int, threads: int) -> Extent:
-    """The blocks in which `own_spans<values, rows_per_thread>` covers the matrix."""
+def grid(rows: int, columns: int, values: int, rows_per_thread: int, threads: int, matrices: int = 1) -> Extent:
+    """The blocks in which `own_spans<values, rows_per_thread>` covers each matrix."""
     groups = ceil_div(rows, rows_per_thread) * segments(columns)
-    return max(ceil_div(groups * (SEGMENT // values), threads), 1), 1, 1
+    return max(ceil_div(groups * (SEGMENT // values), threads), 1), matrices, 1
 
 
 def prefetches(gpu: Gpu, threads: int) -> int:

@@ -13,7 +13,7 @@ from nvkern.runtime.launch import Launch
 from nvkern.runtime.sources import Variant, variant
 
 ROW_SPANS = 2  # of a thread
-ROW_KERNEL = variant("quant/quantize.cu", "quantize_rows", ROW_SPANS, "AsPacked")
+ROW_KERNEL = variant("quant/quantize.cu", "quantize_rows", "Fp8Row<AsPacked>", ROW_SPANS)
 BLOCK_KERNEL = variant("quant/quantize.cu", "quantize_blocks", "Fp8TokenBlock", 1)
 LINE_SCALES = 32  # in a cache line
 MAX_TOKENS = 2**29 - LINE_SCALES  # the GEMMs step from one block's scales to the next in 32 bits
