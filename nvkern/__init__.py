@@ -3,6 +3,7 @@
 from nvkern import migrations
 from nvkern.core.formats import ScalingType, SwizzleType
 from nvkern.interop.arrays import transposed
+from nvkern.ops.linear.linear import linear
 from nvkern.ops.linear.mxfp8 import MxFp8MarlinLinear
 from nvkern.ops.linear.scaled_mm import scaled_addmm, scaled_addmm_, scaled_mm
 from nvkern.ops.linear.tgv import tgv_gemm, tgv_gemm_sm100
@@ -15,6 +16,7 @@ from nvkern.ops.quant.swiglu import fused_weighted_swiglu_act_quant
 from nvkern.ops.quant.swizzle import swizzle_scales
 from nvkern.runtime.errors import Error
 from nvkern.runtime.kernel import Kernel
+from nvkern.weights.packed import PackedWeight
 
 __version__ = "0.1.0"
 
@@ -22,11 +24,13 @@ __all__ = [
     "Error",
     "Kernel",
     "MxFp8MarlinLinear",
+    "PackedWeight",
     "ScalingType",
     "SwizzleType",
     "dequantize",
     "fused_weighted_swiglu_act_quant",
     "hc_head",
+    "linear",
     "mhc_fused_post_pre",
     "mhc_post",
     "mhc_pre",

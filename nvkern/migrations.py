@@ -70,6 +70,7 @@ def _tuning_entry_2(entry: Stored) -> Stored:
 CALL = Format()  # a line of the calls file. A tuning entry holds a call too, so a step here needs one there.
 TUNING_ENTRY = Format((_tuning_entry_2,))
 LAYER = Format()  # the state in a layer's pickle
+PACKED_WEIGHT = Format()  # and in that of a PackedWeight
 
 # The modules in which pickles of earlier releases look for public names. Newer pickles name the package itself.
 OLD_MODULES = {

@@ -43,7 +43,7 @@ def test_such_a_lookup_would_be_found(source):
 
 
 def test_the_public_ops_are_those_that_the_package_exports():
-    others = {"Error", "Kernel", "ScalingType", "SwizzleType", "transposed"}
+    others = {"Error", "Kernel", "PackedWeight", "ScalingType", "SwizzleType", "transposed"}
     assert {*samples.names(), *samples.aliases()} == set(nvkern.__all__) - others
 
 

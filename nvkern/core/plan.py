@@ -127,6 +127,8 @@ class Op:
     in_place: Mapping[str, str] = field(default_factory=dict)  # output: the input that it may be
     # It only copies a weight into a layer. No gradient is expected to pass, and the source is too large to keep alive.
     loads_weights: bool = False
+    # That of the packed bytes which it reads or writes. Exported programs hold such bytes, so its torch schema has it.
+    layout_version: int | None = None
     # The arrays that grow with the tokens. The first with `LeadingAxes` counts them. An op on weights has none.
     token_axes: Mapping[str, Resize] = field(default_factory=dict)
     # Gives valid random values for some of a call's arrays, from all its layouts and options, and a generator. It must

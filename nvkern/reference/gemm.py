@@ -1,7 +1,7 @@
 """The GEMM ops, in float64."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -41,12 +41,16 @@ def linear(
     factors: Sequence[np.ndarray | float | None] = (),
     bias: np.ndarray | None = None,
     addend: Values | None = None,
+    activation: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None,
 ) -> np.ndarray:
-    """`a @ b_rows.T`, times each one-element factor, plus the bias and the addend, rounded once. `sizes` is M, N, K."""
+    """`a @ b_rows.T`, times each one-element factor, plus the bias and the addend, rounded once. `sizes` is M, N, K.
+
+    An activation makes one half as wide from the two halves, before the addend.
+    """
     m, n, k = sizes
-    out = np.empty((m, n), dtype)
-    for rows, columns in itertools.product(pieces.cuts(m, _TILE), pieces.cuts(n, _TILE)):
-        tile = np.zeros(out[rows, columns].shape)
+
+    def sums(rows: slice, columns: slice) -> np.ndarray:
+        tile = np.zeros((rows.stop - rows.start, columns.stop - columns.start))
         for inner in pieces.cuts(k, _TILE_K):
             tile += pieces.row_products(a(rows, inner), b_rows(columns, inner))
         for factor in factors:
@@ -54,6 +58,14 @@ def linear(
                 tile *= np.asarray(factor).item()
         if bias is not None:
             tile += widen(bias.flat[columns])
+        return tile
+
+    width = n // 2 if activation else n
+    out = np.empty((m, width), dtype)
+    for rows, columns in itertools.product(pieces.cuts(m, _TILE), pieces.cuts(width, _TILE)):
+        tile = sums(rows, columns)
+        if activation:
+            tile = activation(tile, sums(rows, slice(width + columns.start, width + columns.stop)))
         if addend is not None:
             tile += addend(rows, columns)
         store(out[rows, columns], tile)

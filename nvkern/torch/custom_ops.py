@@ -47,6 +47,8 @@ def _traced_call(
     named = dict(zip((*op.arrays, *op.options), arrays + options, strict=True))
     added = [named.pop(name) for name in op.added]
     arguments = (*named.values(), *scalars, None if pdl is None else checks.flag("pdl", pdl))
+    if op.layout_version is not None:
+        arguments += (op.layout_version,)
     if out is None:
         return getattr(torch.ops.nvkern, _NAMES[op.name])(*arguments, *added)
     targets = out if isinstance(out, (tuple, list)) else (out,)
@@ -73,6 +75,7 @@ def _register(op: Op) -> None:
         **{name: "str?" if option.type is str else "Scalar?" for name, option in op.options.items()},
         **dict.fromkeys(op.scalars, "float"),
         "pdl": "bool?",
+        **({} if op.layout_version is None else {"layout_version": "int"}),
     }
     targets = {f"into_{name}": f"Tensor(a{index}!)" for index, name in enumerate(op.outputs)}
     plain, into = _Parameters(op, inputs), _Parameters(op, inputs | targets)
@@ -100,6 +103,7 @@ class _Parameters:
     """Those of one schema. `types` has them by name in the op's own order; the schema has the added ones last."""
 
     def __init__(self, op: Op, types: dict[str, str]) -> None:
+        self._op = op
         order = [*(name for name in types if name not in op.added), *op.added]
         self.schema = ", ".join(
             f"{types[name]} {name}" + (f"={op.added[name]!r}" if name in op.added else "") for name in order
@@ -112,7 +116,15 @@ class _Parameters:
         """The arrays, the options, the scalars and the rest. torch leaves out last arguments that are defaults."""
         values = self._in_own_order(given + self._defaults[len(given) :])
         arrays, options, scalars = self._ends
-        return values[:arrays], values[arrays:options], values[options:scalars], values[scalars:]
+        rest = values[scalars:]
+        if self._op.layout_version is not None:
+            if rest[1] != self._op.layout_version:
+                raise ValueError(
+                    f"the program holds weights in packed layout {rest[1]}, but this nvkern has layout "
+                    f"{self._op.layout_version}; export it again, or use the nvkern that exported it"
+                )
+            rest = rest[:1] + rest[2:]
+        return values[:arrays], values[arrays:options], values[options:scalars], rest
 
 
 def _fake(op: Op, arrays: tuple, options: tuple) -> Any:

@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 
 from nvkern.core.dispatch import call
-from nvkern.gemm.product import PACKED_ROWS
 from nvkern.interop.torch_adapter import TO_TORCH
 from nvkern.ops.linear import pickling
 from nvkern.ops.linear.mxfp8 import MXFP8_LINEAR, MxFp8MarlinLinear
 from nvkern.ops.linear.packing import MXFP8_PACK, MXFP8_UNPACK, packed_layouts
 from nvkern.ops.quant.quantize import quantize
+from nvkern.weights.description import STRIP_ROWS
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 SCALE_TYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -149,7 +149,7 @@ class Linear(torch.nn.Module):
         self._pack(slice(None), tensors["weight"], tensors["weight_scale"], tensors.get("bias"))
 
     def _pack(self, strips: slice, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> None:
-        memory = self.packed[strips], self.rows.view(-1, PACKED_ROWS, 2)[strips].view(-1, 2)
+        memory = self.packed[strips], self.rows.view(-1, STRIP_ROWS, 2)[strips].view(-1, 2)
         call(MXFP8_PACK, arrays=(weight, scale, bias), options=tuple(weight.shape), out=memory)
         self._bias_dtype = None if bias is None else bias.dtype
 
@@ -178,9 +178,9 @@ def quantized(source: torch.nn.Linear) -> Linear:
     layer = Linear(k, n, bias is not None, weight.device).train(source.training)
     if weight.is_meta:
         return layer
-    strips = n // PACKED_ROWS
-    step = max(min(_PIECE_ELEMENTS // (PACKED_ROWS * k), strips // 2), 1)
+    strips = n // STRIP_ROWS
+    step = max(min(_PIECE_ELEMENTS // (STRIP_ROWS * k), strips // 2), 1)
     for first in range(0, strips, step):
-        rows = slice(first * PACKED_ROWS, (first + step) * PACKED_ROWS)
+        rows = slice(first * STRIP_ROWS, (first + step) * STRIP_ROWS)
         layer._pack(slice(first, first + step), *quantize(weight[rows], "mxfp8"), None if bias is None else bias[rows])
     return layer

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
+
 from nvkern.core import checks
 from nvkern.core.dispatch import call
 from nvkern.core.formats import HALF_TYPES, DType
@@ -12,7 +14,7 @@ from nvkern.core.sampling import HALF_FORMATS, blank
 from nvkern.core.strided_copy import contiguous_copy
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm import choice, operands
-from nvkern.gemm.product import ELEMENTS, LAYER_FORMATS, MAX_SIZE, PACKED_ROWS, Format, Matrix, Operand, Product, Vector
+from nvkern.gemm.product import LAYER_FORMATS, MAX_SIZE, Matrix, Operand, Product, Vector
 from nvkern.interop.arrays import adapter_of, allocate_beside
 from nvkern.interop.general import Buffer
 from nvkern.interop.streams import common_device
@@ -24,14 +26,20 @@ from nvkern.ops.linear.packing import (
     MXFP8_PACK,
     MXFP8_UNPACK,
     PACKED_RULES,
+    PLACES,
+    described,
+    in_memory,
     packed_layouts,
     packed_operands,
     packed_sizes,
 )
-from nvkern.reference import packing as reference
+from nvkern.reference import linear as reference
+from nvkern.reference.packing import values as packed_values
 from nvkern.runtime.device import open_devices
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.params import Address
+from nvkern.weights import products
+from nvkern.weights.description import STRIP_ROWS
 
 
 class MxFp8MarlinLinear:
@@ -46,8 +54,8 @@ class MxFp8MarlinLinear:
         self._n = checks.integer("out_features", out_features, 1, MAX_SIZE)
         if self._k % 32:
             raise ValueError(f"in_features is {self._k}; use a multiple of 32")
-        if self._n % PACKED_ROWS:
-            raise ValueError(f"out_features is {self._n}; use a multiple of {PACKED_ROWS}")
+        if self._n % STRIP_ROWS:
+            raise ValueError(f"out_features is {self._n}; use a multiple of {STRIP_ROWS}")
         self._weight: tuple | None = None  # `packed` and `rows`, as in packing.py
 
     @property
@@ -159,21 +167,27 @@ def _infer(a: Arguments) -> tuple[Layout]:
 
 
 def _choose(a: Arguments, gpu: Gpu) -> Iterable[Plan]:
-    n, k = packed_sizes(a.packed, a.rows)
+    weight = described(*packed_sizes(a.packed, a.rows))
+    form, b, factors = products.decoded(weight, a.input.dtype, PLACES)
     product = Product(
-        a.input.size // k,
-        n,
-        k,
-        Format(ELEMENTS[a.input.dtype], "Packed"),
+        a.input.size // weight.k,
+        weight.n,
+        weight.k,
+        form,
         Operand.of("input", a.input),
-        Operand.of("packed", a.packed),
+        b,
         Matrix.of("out", a.out),
-        scale_n=Vector(Address("rows"), DType.FP32, stride_bytes=8, alignment=8),
+        scale_n=factors,
         bias=Vector(Address("rows") + 4, DType.FP32, stride_bytes=8, alignment=4),
         constant_b=a.constant_b,
         batch_invariant=a.batch_invariant,
     )
     return choice.choose(product, gpu)
+
+
+def _reference(a: Arguments) -> tuple[np.ndarray]:
+    weight, memory = in_memory(a.packed, a.rows)
+    return (reference.linear(a.input, packed_values(weight, memory), weight.n, a.rows[:, 1]),)
 
 
 def _sample(format: str, m: int, n: int, k: int) -> None:
@@ -190,7 +204,7 @@ MXFP8_LINEAR = Op(
     rules={"input": Rows(alignment=16), "out": Rows(), **PACKED_RULES},
     infer=_infer,
     choose=_choose,
-    reference=lambda a: (reference.forward(a.input, a.packed, a.rows),),
+    reference=_reference,
     variants=lambda gpu: choice.variants(LAYER_FORMATS, gpu),
     token_axes={"input": ROW_A_TOKEN},
     operands=packed_operands(""),

@@ -1,0 +1,51 @@
+"""The few things that a `PackedWeight` does with an array of any framework, other than pass it to an op."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from nvkern.core.formats import DType
+from nvkern.interop.general import Buffer
+from nvkern.interop.streams import common_device, on_stream, take
+from nvkern.interop.view import HOST, Layout, View
+from nvkern.runtime.device import get_device
+
+
+def layouts_of(labels: tuple[str, ...], arrays: tuple) -> list[Any]:
+    return [view and view.layout for view in take(labels, arrays, None).views]
+
+
+def to_host(label: str, array: Any, stream: Any) -> np.ndarray:
+    """A copy. It waits for the array's stream."""
+    if (index := common_device([label], [array])) == HOST:
+        operands = take([label], [array], None)
+        assert operands.views[0]
+        return operands.views[0].as_numpy(operands).copy()
+    device = get_device(index)
+    with on_stream(device, [label], [array], stream, (), wait=True) as (operands, handle):
+        view = operands.views[0]
+        assert view
+        low, high = view.layout.byte_span()
+        memory = np.empty(high - low, np.uint8)
+        device.download(memory.ctypes.data, view.address + low, memory.size, handle)
+    return View(memory.ctypes.data - low, view.layout, HOST).as_numpy(memory).copy()
+
+
+def on_device(array: np.ndarray | None, device: int) -> Any:
+    if array is None or device == HOST:
+        return array
+    return Buffer.from_numpy(array, Layout.dense(array.shape, DType(array.dtype.name)), device)
+
+
+class _BufferRows(Buffer):
+    def __init__(self, whole: Buffer, rows: slice) -> None:
+        old = whole.view.layout
+        layout = dataclasses.replace(old, shape=(*old.shape[:-2], rows.stop - rows.start, old.shape[-1]))
+        address = whole.view.address + rows.start * old.strides[-2] * old.dtype.itemsize
+        self.view, self.stream, self._whole = View(address, layout, whole.view.device), None, whole
+
+
+def rows_of(array: Any, rows: slice) -> Any:
+    """A view of these rows of each matrix, of an array from `allocate_beside`."""
+    return _BufferRows(array, rows) if isinstance(array, Buffer) else array[..., rows, :]
