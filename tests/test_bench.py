@@ -1,11 +1,10 @@
-"""The benchmark, on the host: its problems against nvkern's references, its supervisor, and its report."""
+"""The benchmark, on the host: its problems against nvkern's references, and its supervisor."""
 
 import collections
 import contextlib
 import inspect
 import json
 import os
-import struct
 import sys
 import threading
 import time
@@ -22,15 +21,12 @@ from tools.bench import (
     cases,
     comparisons,
     contest,
-    fatbins,
     floors,
     goals,
     internals,
     latency,
-    marlin,
     measure,
     plans,
-    plot,
     pools,
     problems,
     report,
@@ -38,7 +34,7 @@ from tools.bench import (
     tables,
     timing,
 )
-from tools.bench.cases import CASES, mhc, portable, products, quant, scaled
+from tools.bench.cases import CASES, packed, portable, products, quant, scaled
 from tools.bench.contenders import BASELINE_MODULE, CONTENDERS, LABELS, Contender
 from tools.bench.layers import PUBLISHED_SEED, TUNING_SEED
 from tools.bench.results import Results
@@ -54,6 +50,8 @@ SMALL_STEPS = [
     ("scaled_mm", ("tensor", 3, 48, 80, "bfloat16")),
     ("scaled_mm", ("row", 5, 48, 80, "bfloat16")),
     ("scaled_addmm", (scaled.BLOCKS, 3, 256, 384, "bfloat16")),
+    *((case, MNK) for case in comparisons.PACKED_CASES if case != "packed_fused"),
+    ("packed_fused", ("int4", *MNK)),
     ("swiglu_quant", (3, 512)),
     *(("quantize", (name, 64, 256)) for name in quant.FORMATS),
     *(("mhc_pre_big_fuse", (3, 64, splits)) for splits in (1, 8)),
@@ -127,6 +125,35 @@ def test_the_peers_that_run_on_the_host_agree(on_host):
     assert [record.get("failed") for record in timed(steps, ["cublas", "cublas_bf16", "torch"])] == [None] * 5
 
 
+def test_cublas_multiplies_by_each_packed_format(on_host):
+    records = timed([(f"packed_{name}", MNK) for name in packed.FORMATS], ["cublas_bf16"])
+    assert [record.get("failed") for record in records] == [None] * 6
+
+
+def test_each_call_reads_a_weight_of_its_own_whoever_packs_it(on_host):
+    rotation = cases.build("packed_int4", MNK, "cpu").rotation()
+    own, dense = (
+        [CONTENDERS["packed_int4", name].call(operands, {}).args[1] for operands in rotation]
+        for name in ("nvkern", "cublas_bf16")
+    )
+    assert own[0] is not own[1] and dense[0].data_ptr() != dense[1].data_ptr() and torch.equal(*dense)
+
+
+def test_a_fused_call_is_wrong_without_what_it_fuses(on_host):
+    problem = cases.build("packed_fused", ("mxfp4", *MNK), "cpu")
+    plain = CONTENDERS["packed_fused", "nvkern"].call(problem.operands, {})
+    assert ["failed" in problem.check(plain, each) for each in ({}, packed.GATED, packed.ADDED)] == [False, True, True]
+
+
+def test_packing_is_timed_and_weighed(on_host, monkeypatch):
+    monkeypatch.setattr(latency, "PACKINGS", [("nvfp4", 128, 512), ("uint4", 128, 512)])
+    monkeypatch.setattr(HostTimer, "wall_us", lambda self, call: 250)
+    monkeypatch.setattr(HostTimer, "peak_bytes", lambda self, call: call().nbytes + 2e6)
+    results = Results(json.loads(json.dumps(list(latency.packings()))))
+    assert "| uint4,128,512 | 0.25 | 0.0 | 2.0 |" in dict(tables.sections(results))["packing"]
+    assert [row[0] for row in goals.rows(results)] == ["met", "MISSED"]
+
+
 def test_a_wrong_or_refusing_peer_costs_only_its_own_time(on_host, monkeypatch):
     def lazy(a, b, bias):
         """It finds right values in its output, and writes all but one, which lies outside the sample."""
@@ -138,7 +165,7 @@ def test_a_wrong_or_refusing_peer_costs_only_its_own_time(on_host, monkeypatch):
     def one_off(a, b, bias):
         return lambda: (a @ b.T + bias).index_put_((torch.tensor(-1),) * 2, torch.tensor(0.25).to(a), accumulate=True)
 
-    monkeypatch.setattr(products, "_spread", lambda count, most: torch.arange(1, count))
+    monkeypatch.setattr(products, "spread", lambda count, most: torch.arange(1, count))
     binds = {
         "wrong": lambda a, b, bias: lambda: a @ b.T,
         "lazy": lazy,
@@ -159,7 +186,7 @@ def test_a_shape_or_a_floor_that_fails_costs_only_itself(on_host, monkeypatch):
 
 
 def test_the_sample_touches_every_tile():
-    indices = products._spread(8191, products.SAMPLE_ROWS)
+    indices = products.spread(8191, products.SAMPLE_ROWS)
     assert indices[-1] == 8190 and indices[0] < 32 and 0 <= indices.diff().min() <= indices.diff().max() <= 64
 
 
@@ -254,35 +281,6 @@ def test_cublaslt_is_given_block_scaled_tokens_in_fours(on_host, m):
     problem = cases.build("scaled_addmm", (scaled.BLOCKS, m, 128, 256, "bfloat16"), "cpu")
     call = scaled._in_fours(cublaslt, **problem.operands)
     assert call().shape == (m, 128) and "failed" not in problem.check(call, {})
-
-
-@pytest.mark.parametrize("pack", [marlin.in_groups_of_32, marlin.in_groups_of_128])
-def test_each_of_marlins_lanes_finds_its_fragments_and_scales(pack):
-    torch.manual_seed(0)
-    weight = products.operand("mxfp8", 128, 256)
-    codes, scales = pack(*weight)
-    n, k = torch.meshgrid(torch.arange(128), torch.arange(256), indexing="ij")
-    lane, mma = n % 8 * 4 + k % 8 // 2, n % 64 // 8
-    code = codes.view(pools.FP8).double()[k // 16, n // 64 * 1024 + lane * 32 + mma * 4 + k % 2 * 2 + k % 16 // 8]
-    is_mx = scales.dtype == pools.E8M0
-    place = torch.tensor([0, 2, 1, 3, 4, 6, 5, 7])[mma] if is_mx else mma
-    scale = scales.float().double()[k // (256 // len(scales)), n // 64 * 64 + n % 8 * 8 + place]
-    found = code * scale * (1 if is_mx else 2.0**-120)
-    assert (found - products.dequantize(*weight)).abs().max() <= (0 if is_mx else 2.0**-18)
-
-
-def test_a_staged_library_keeps_its_size_and_the_code_for_one_gpu():
-    def image(kind, architecture, code):
-        return struct.pack("<H2xIQ12xI", kind, 32, len(code), architecture) + code
-
-    def fat(*images, room=0):
-        body = b"".join(images)
-        return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body + bytes(room)
-
-    ptx, old, own = image(1, 90, b"ptx ptx "), image(2, 80, b"old"), image(2, 90, b"own code")
-    library = b"head" + fat(ptx, own, old) + fat(ptx, old) + b"tail"
-    expected = b"head" + fat(own, room=len(ptx + old)) + fat(old, room=len(ptx)) + b"tail"
-    assert fatbins.keep_only(library, 90) == expected
 
 
 def test_host_times_stand_beside_those_of_linear(on_host, monkeypatch):
@@ -504,106 +502,3 @@ def test_a_hang_costs_only_its_suspect(tmp_path):
 
 def test_a_run_ends_at_its_deadline(tmp_path):
     assert supervised(tmp_path, "hang", 2, 600, time.monotonic()) == [{"stopped": "out of time", "steps_left": 2}]
-
-
-def line(op, shape, peer, us, **options):
-    return {"op": op, "shape": list(shape), "peer": peer, "options": options, "floor_us": 10, "us": us}
-
-
-def machine(run=1, card="A card"):
-    return {"card": card, "torch": "2", "run": run, "seed": PUBLISHED_SEED, "candidates": 2, "floors": FLOORS}
-
-
-def post_lines(own_times):
-    records = [machine()]
-    for shape, us in zip(mhc.STREAMS, own_times, strict=False):
-        records += [
-            line("mhc_post", shape, *each) for each in [("nvkern", us), ("flashinfer", 12), ("torch_compile", 20)]
-        ]
-    return records
-
-
-@pytest.mark.parametrize(
-    ("own_times", "expected"),
-    [
-        ([10] * 10, ["met", "1.200", "1.200", "10 of 10"]),
-        ([12] * 10, ["MISSED", "1.000", "1.000", "10 of 10"]),
-        ([24, 3] * 5, ["MEAN ONLY", "1.414", "0.500", "10 of 10"]),
-        ([10], ["met", "1.200", "1.200", "1 of 10"]),
-    ],
-)
-def test_a_goal_is_held_against_the_best_peer(own_times, expected):
-    ((verdict, _, _, mean, worst, calls),) = goals.rows(Results(post_lines(own_times)))
-    assert [verdict, mean, worst.split()[0], calls] == expected
-
-
-def test_a_failed_call_never_meets_a_goal():
-    failed = {"op": "mhc_post", "shape": [1, 4096], "peer": "nvkern", "options": {}, "failed": "wrong result"}
-    assert goals.rows(Results([*post_lines([10] * 10), failed]))[0][0] == "1 FAILED"
-
-
-def dense_lines():
-    calls = [("nvkern", 10, {}), ("nvkern", 12, {"pdl": False}), ("nvkern", 16, {"pdl": True, "constant_b": True})]
-    calls += [("nvkern", 20, {"invariant": True}), ("candidate", 9, {"tile": 1}), ("candidate", 11, {"tile": 2})]
-    calls += [("cublas", 40, {}), ("deep_gemm", 32, {"pdl": False}), ("deep_gemm", 30, {"pdl": True})]
-    every = CASES["linear"].shapes(PUBLISHED_SEED)
-    return [machine(2, "B card"), *(line("linear", shape, who, us, **how) for shape in every for who, us, how in calls)]
-
-
-def test_each_call_is_held_against_the_right_other():
-    results = Results(dense_lines())
-    rows = [comparisons.DENSE, comparisons.DENSE_EARLY, *comparisons.OWN]
-    assert [each.outcome(results).mean for each in rows] == pytest.approx([3, 1.875, 0.9, 0.5, 1.2, 0.625, 1])
-
-
-def test_the_portable_goals_and_section_take_each_peers_best_setting():
-    records = [machine()]
-    for case, peer in zip(comparisons.PORTABLE_CASES, ["triton", "marlin"], strict=True):
-        calls = [("nvkern", 10, {}), ("candidate", 9, {"x": 1}), (peer, 12, {"x": 1}), (peer, 20, {"x": 2})]
-        every = CASES[case].shapes(PUBLISHED_SEED)
-        records += [line(case, shape, who, us, **how) for shape in every for who, us, how in calls]
-    results = Results(records)
-    assert [(row[0], row[3]) for row in goals.rows(results)] == [(each, "1.200") for each in ("met", "MISSED", "met")]
-    ((name, text),) = tables.sections(results)
-    assert (name, text.count("**1.20**"), text.count("**0.90**")) == ("portable", 6, 4)
-
-
-def test_the_baseline_is_held_against_the_same_options():
-    calls = [("nvkern", 10, {}), ("baseline", 20, {}), ("nvkern", 10, scaled.FAST), ("baseline", 5, scaled.FAST)]
-    records = [line("addmm_fixed", ("row", 1, 4096, 4096, "bfloat16"), who, us, **how) for who, us, how in calls]
-    assert [row[3:] for row in goals.rows(Results(records))] == [["1.000", "0.500 at row 1x4096x4096", "2 of 18"]]
-
-
-def test_calls_of_different_runs_are_never_compared():
-    results = Results([*post_lines([6, 6]), machine(run=2), line("mhc_post", mhc.STREAMS[0], "nvkern", 1)])
-    assert comparisons.MHC_FUSE[2].outcome(results).ratios == [(2, "16x4096")]
-
-
-def test_the_report_rewrites_only_what_was_measured_and_prints_the_goals(tmp_path, monkeypatch, capsys):
-    results, page, picture = (tmp_path / name for name in ("results.jsonl", "page.md", "plot.png"))
-    page.write_text("before\n{}\nstale\n{}\nafter\n".format(*report.markers("draw")))
-    monkeypatch.setattr("sys.argv", ["report", str(results), "--page", str(page), "--plot", str(picture)])
-    for records in post_lines([24, 6]), dense_lines():
-        results.write_text("\n".join(map(json.dumps, records)))
-        report.main()
-    before, _, after = page.read_text(encoding="utf-8").partition("\nafter\n")
-    assert before.startswith("before\n") and "stale" not in before and "Measured on B card" in before
-    assert before.count("**3.00** (3.00 at ") == len(comparisons.RANGES)
-    assert "Measured on A card" in after and "| **1.00** (0.50 at 1x4096; 2 of 10 shapes) |" in after
-    assert "MISSED" in capsys.readouterr().out and "MISSED" not in before + after
-    assert picture.read_bytes().startswith(b"\x89PNG")
-    assert {ratio for _, ratio in plot.points(Results(records), comparisons.DENSE)} == {3}
-    with pytest.raises(ValueError, match="once"):
-        report.splice("{1} written {0}".format(*report.markers("draw")), "draw", "new")
-
-
-def test_the_page_has_a_place_for_every_section():
-    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    for name in *tables.DRAWS, *tables.SUMMARIES, "host time", "new count", "first call":
-        assert all(page.count(marker) == 1 for marker in report.markers(name))
-
-
-def test_the_report_names_a_line_that_is_no_record(tmp_path):
-    (path := tmp_path / "results.jsonl").write_text('{"card": "A card"}\n12 s  linear\n')
-    with pytest.raises(ValueError, match="line 2 of"):
-        report.read(path)

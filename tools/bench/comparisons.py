@@ -6,15 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from tools.bench.cases import CASES, CONTENDERS
+from tools.bench.cases import CASES, CONTENDERS, packed
 from tools.bench.cases.dense import EARLY
 from tools.bench.cases.scaled import BLOCKS, FAST
-from tools.bench.contenders import INVARIANT, Options, Where
+from tools.bench.contenders import INVARIANT, LABELS, Options, Where
 from tools.bench.results import FLOOR, Results, Selection
+from tools.bench.weights import EIGHT_BIT, FOUR_BIT
 
 RANGES = {"M ≤ 16": (1, 16), "17 to 64": (17, 64), "65 to 512": (65, 512), "above 512": (513, 1 << 30)}
-DRAWN = [name for name, case in CASES.items() if case.draw and not case.is_portable]
-PORTABLE_CASES = [name for name, case in CASES.items() if case.is_portable]
+DRAWN = ["linear", "mxfp8_linear", "scaled_mm", "scaled_addmm"]
+PORTABLE_CASES = ["portable_linear", "portable_mxfp8"]
+PACKED_CASES = packed.NAMES
+PACKED_RANGES = {"M ≤ 16": (1, 16), "17 to 256": (17, 256), "above 256": (257, 1 << 30)}
 DENSE_PEERS = ("cublas", "deep_gemm", "flashinfer")
 FP8_PEERS = ("cublaslt", "deep_gemm", "torch")
 NO_PDL = {"pdl": False}
@@ -57,7 +60,7 @@ class Comparison:
                 words = [part for part in own["shape"] if isinstance(part, str) and part != "bfloat16"]
                 if len({each.case for each in self.selections}) > 1:
                     words.insert(0, own["op"])
-                elif CASES[own["op"]].draw:
+                elif CASES[own["op"]].draw and "format" not in CASES[own["op"]].parts:
                     words = []  # the title names the recipe
                 sizes = "x".join(str(part) for part in own["shape"] if isinstance(part, int))
                 ratios.append((peer["us"] / own["us"], " ".join([*words, sizes])))
@@ -120,6 +123,24 @@ OWN = [PLANS, INVARIANCE, WITH_PDL, WITH_CONSTANT_B, AT_THE_FLOOR.within(1, 16)]
 PORTABLE_DENSE = _one("`tgv_gemm`, bf16", "Triton on `mma.sync`", "portable_linear", ["triton"])
 PORTABLE_LAYER = _one("MXFP8 layer", "Marlin", "portable_mxfp8", ["marlin"])
 PORTABLE = [PORTABLE_DENSE, PORTABLE_LAYER, _with_candidates(PORTABLE_CASES)]
+
+# Packed weights, on their draw
+
+
+def _with_all_peers(title: str, case: str) -> Comparison:
+    peers = sorted(name for each, name in CONTENDERS if each == case and name != "nvkern")
+    return _one(title, ", ".join(LABELS[name] for name in peers), case, peers)
+
+
+PACKED_4_BIT = [_with_all_peers(f"`linear`, {name}", f"packed_{name}") for name in FOUR_BIT]
+PACKED_8_BIT = [_with_all_peers(f"`linear`, {name}", f"packed_{name}") for name in EIGHT_BIT]
+FP8_ACTIVATIONS = [_with_all_peers(f"`linear`, {name}, `fp8_activations`", f"w8a8_{name}") for name in EIGHT_BIT]
+PORTABLE_INT4 = _with_all_peers("`linear`, int4, on sm_80's code paths", "portable_int4")
+PACKED = [*PACKED_4_BIT, *PACKED_8_BIT, *FP8_ACTIVATIONS, PORTABLE_INT4]
+FUSED = [
+    _one(f"`linear` with {words}", "the plain product", "packed_fused", ["nvkern"], own=options)
+    for words, options in [("`swiglu`", packed.GATED), ("an addend", packed.ADDED)]
+]
 
 # On fixed shapes
 

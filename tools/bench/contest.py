@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from tools.bench import cases, floors, internals, pools, timing
+from tools.bench import cases, floors, internals, pools, timing, vllm_ops
 from tools.bench.cases import CASES, CONTENDERS
 from tools.bench.contenders import Call, Contender, Options, Step
 from tools.bench.internals import Candidate
@@ -23,7 +23,11 @@ Filters = Mapping[str, Sequence[str]]
 # Its kernels are those of `mhc_post` and `mhc_pre`, so compiling it as well would compile them twice.
 BORROWS_KERNELS = "mhc_fused_post_pre"
 # What a peer imports slowly, beside the modules that it needs.
-SLOW_IMPORTS = {"torch_compile": ["torch._inductor.compile_fx"], "humming": ["humming.layer"]}
+SLOW_IMPORTS = {
+    "torch_compile": ["torch._inductor.compile_fx"],
+    "humming": ["humming.layer"],
+    "marlin": [vllm_ops.LIBRARY],
+}
 # The calls that compile at once in one process. FlashInfer waits for nvcc on a module for each tile and PDL setting,
 # and takes a lock on it, so a call whose module is in the making only sleeps.
 COMPILING_THREADS = {"flashinfer": 64}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tools.bench import comparisons, latency
-from tools.bench.comparisons import RANGES, Comparison
+from tools.bench.comparisons import PACKED_RANGES, RANGES, Comparison
 from tools.bench.results import Results
 
 
@@ -41,6 +41,12 @@ def _goals() -> Iterator[Goal]:
     yield Goal(comparisons.PORTABLE_DENSE, 1.05, 0.9, "sm_80's paths")
     yield Goal(comparisons.PORTABLE_LAYER.within(1, 64), 1.25, 1, "sm_80's paths, M ≤ 64")
     yield Goal(comparisons.PORTABLE_LAYER.within(65), 1.1, 0.95, "sm_80's paths, above 64")
+    for (name, bounds), limits in zip(PACKED_RANGES.items(), [(1.4, 1.05), (1.15, 0.95), (1, 0.9)], strict=True):
+        yield from (Goal(each.within(*bounds), *limits, name) for each in comparisons.PACKED_4_BIT)
+    yield from (Goal(each.within(1, 16), 1.35, 1.05, "M ≤ 16") for each in comparisons.PACKED_8_BIT)
+    yield from (Goal(each, 1.08, 0.92) for each in comparisons.FP8_ACTIVATIONS)
+    yield Goal(comparisons.PORTABLE_INT4, 1.15, 0.95)
+    yield from (Goal(each, 0.97, 0.97) for each in comparisons.FUSED)
     yield from (Goal(each, 0.97, 0) for each in comparisons.BASELINE)
     others = [*comparisons.SWIGLU, *comparisons.MHC_FUSE, *comparisons.MHC_PROJECT]
     yield from (Goal(each, mean, 0.95) for each, mean in zip(others, [1.15, 1, 1.4, 1.6, 1.03, 1.25, 1.3], strict=True))
@@ -64,6 +70,9 @@ def _host_rows(results: Results) -> Iterator[list[str]]:
     yield from _most("Host time of a new token count, over F.linear's", 1 / 3, over_linear("new_count", served))
     grown = [own["grown_mb"] for shape in served if (own := results.best("new_count", shape, ["nvkern"]))]
     yield from _most(f"MB for {latency.COUNTS} token counts", 20, {f"{len(grown)} ops": sum(grown)} if grown else {})
+    packings = {shape[0]: own for shape in latency.PACKINGS if (own := results.best("packing", shape, ["nvkern"]))}
+    yield from _most("ms to pack a weight", 1, {name: own["us"] / 1e3 for name, own in packings.items()})
+    yield from _most("MB beyond the packed weight", 0, {name: own["extra_mb"] for name, own in packings.items()})
 
 
 HEADER = ["result", "nvkern / against", "goal", "mean", "worst", "calls"]

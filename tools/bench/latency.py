@@ -1,5 +1,7 @@
-"""The tasks that time the host: a first call, a repeated eager one, and one with a token count that is new."""
+"""The tasks that time the host: a first call, a repeated eager one, one with a new token count, and packing."""
 
+import dataclasses
+import functools
 import importlib.util
 import os
 import random
@@ -13,7 +15,9 @@ from unittest import mock
 
 import torch
 
-from tools.bench import cases, internals, timing
+import nvkern
+from tools.bench import cases, internals, timing, weights
+from tools.bench.cases import packed
 from tools.bench.cases.products import CUBE
 from tools.bench.contenders import CONTENDERS, Call, Step
 from tools.bench.workers import Record
@@ -25,6 +29,7 @@ DECODE_STEPS: list[Step] = [
     ("scaled_addmm", ("1x128_128x128", 16, 4096, 4096, "bfloat16")),
     ("mhc_pre_big_fuse", (1, 4096, 1)),
     ("mhc_post", (1, 4096)),
+    ("packed_int4", (1, 4096, 4096)),
     ("linear", (1, 4096, 4096)),
 ]
 # A first call is also timed for the plans that take the longest to compile.
@@ -40,6 +45,7 @@ FIRST_STEPS: list[Step] = [
     *(("scaled_addmm", (recipe, *CUBE, "bfloat16")) for recipe in ("row", "1x128_1x128", "nvfp4")),
 ]
 COUNTS = 5000
+PACKINGS = [(name, 4096, 14336) for name in packed.FORMATS]
 
 
 def server_steps(m: int) -> list[Step]:
@@ -84,6 +90,8 @@ def first_calls(cache: str, folder: str) -> Iterator[Record]:
 def _in_cupy(value: Any) -> Any:
     import cupy
 
+    if isinstance(value, weights.Weight):
+        return dataclasses.replace(value, data=_in_cupy(value.data), scale=_in_cupy(value.scale))
     if not isinstance(value, torch.Tensor):
         return value
     integers = value.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[value.itemsize])
@@ -103,6 +111,19 @@ def host_times() -> Iterator[Record]:
             call = _bind(step[0], {name: convert(value) for name, value in operands.items()})
             for peer, us in zip(("nvkern", "cublas"), timer.host_us([call, yardstick]), strict=True):
                 yield {"op": "host_time", "shape": [step[0], framework], "peer": peer, "options": {}, "us": us}
+
+
+def packings() -> Iterator[Record]:
+    """From the call until the GPU is done, and the most memory that was in use beside the result."""
+    timer = timing.Timer()
+    yield timer.description
+    for shape in PACKINGS:
+        with torch.device(timer.device):
+            pack = functools.partial(nvkern.PackedWeight, *packed.arguments(weights.random(*shape)))
+        result_bytes = pack().nbytes
+        extra_mb = round((timer.peak_bytes(pack) - result_bytes) / 1e6, 1)
+        figures = {"us": timer.wall_us(pack), "mb": round(result_bytes / 1e6, 1), "extra_mb": extra_mb}
+        yield {"op": "packing", "shape": shape, "peer": "nvkern", "options": {}} | figures
 
 
 def _resident_bytes() -> int:

@@ -26,23 +26,25 @@ import torch
 
 from tools.bench import contest, latency, shapes
 from tools.bench.cases import CASES, CONTENDERS
-from tools.bench.comparisons import DRAWN, PORTABLE_CASES
+from tools.bench.comparisons import DRAWN, PACKED_CASES, PORTABLE_CASES
 from tools.bench.contenders import BASELINE_MODULE, LABELS, Step
 from tools.bench.workers import START_SECONDS, Lost, Record, Worker, supervise
 
-LATENCIES = ("first_call", "host_time", "new_count")
+LATENCIES = ("first_call", "host_time", "new_count", "packing")
+_APART = [*PORTABLE_CASES, *PACKED_CASES]
 GROUPS = {
     "draw": DRAWN,
     "gemm": [
         "new_count",
-        *(name for name, case in CASES.items() if "n" in case.parts.split() and not case.is_portable),
+        *(name for name, case in CASES.items() if "n" in case.parts.split() and name not in _APART),
     ],
     "portable": PORTABLE_CASES,
+    "packed": ["packing", *PACKED_CASES],
     "mhc": [name for name in CASES if name.startswith("mhc_")],
 }
 PEERS = [name for name in LABELS if name not in ("nvkern", "baseline", "candidate")]
 # The most processes that compile for each module on 16 cores.
-COMPILERS = {"deep_gemm": 12, "tile_kernels": 5, "humming": 3, BASELINE_MODULE: 3, "flashinfer": 1, "triton": 1}
+COMPILERS = {"deep_gemm": 12, "tile_kernels": 5, "humming": 13, BASELINE_MODULE: 3, "flashinfer": 1, "triton": 1}
 LATENCY_SHARE = 0.2  # of the budget, at most, for each of the LATENCIES
 COMPILE_SHARE = 0.45  # of the budget, at most; what is left uncompiled is compiled when it is timed
 CACHE_VARIABLES = (
@@ -176,7 +178,7 @@ class Run:
             empty = self.cleanup.enter_context(tempfile.TemporaryDirectory())
             for cache in "cold", "warm":  # NVRTC has a disk cache of its own
                 hosts.append((self.worker(CUDA_CACHE_DISABLE="1"), "first_calls", {"cache": cache, "folder": empty}))
-        hosts += [(self.worker(), f"{name}s", {}) for name in ("host_time", "new_count") if name in latencies]
+        hosts += [(self.worker(), f"{name}s", {}) for name in LATENCIES[1:] if name in latencies]
         timer = self.worker()
         self.install(steps)
         imports = self.attempt(timer, "contest:load", {"steps": steps, "names": self.names}, self.deadline)

@@ -1,5 +1,6 @@
 """The speed-up at each drawn shape, against M."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -16,6 +17,12 @@ PANELS = {
     "scaled_addmm": [comparisons.ADDMM_ROW, comparisons.ADDMM_BLOCK],
     "MXFP8 layer, against cuBLAS on bf16 weights": [comparisons.LAYER],
 }
+PACKED_PANELS = {
+    "4-bit weights": comparisons.PACKED_4_BIT,
+    "FP8 weights": comparisons.PACKED_8_BIT,
+    "FP8 weights and activations": comparisons.FP8_ACTIVATIONS,
+    "sm_80's code paths, against Marlin": [comparisons.PORTABLE_INT4],
+}
 
 
 def points(results: Results, comparison: Comparison) -> list[tuple[int, float]]:
@@ -27,19 +34,20 @@ def points(results: Results, comparison: Comparison) -> list[tuple[int, float]]:
     ]
 
 
-def draw(results: Results, path: Path) -> None:
+def draw(results: Results, panels: Mapping[str, Sequence[Comparison]], path: Path) -> None:
     figure = Figure(figsize=(11, 6.5), layout="constrained")
-    for axes, (title, rows) in zip(figure.subplots(2, 2).flat, PANELS.items(), strict=True):
+    for axes, (title, rows) in zip(figure.subplots(2, 2).flat, panels.items(), strict=True):
         axes.set_title(title)
         axes.axhline(1, color="gray", linestyle=":")
-        for comparison, marker in zip(rows, "o^s", strict=False):
+        for comparison, marker in zip(rows, "o^sv", strict=False):
             if found := points(results, comparison):
                 axes.plot(*zip(*found, strict=True), marker, ms=4, label=comparison.title.replace("`", ""))
                 axes.legend(frameon=False, fontsize=8)
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.grid(alpha=0.3)
-    figure.suptitle(", ".join(dict.fromkeys(machine["card"] for machine in results.machines(comparisons.DRAWN))))
+    cases = [selection.case for rows in panels.values() for each in rows for selection in each.selections]
+    figure.suptitle(", ".join(dict.fromkeys(machine["card"] for machine in results.machines(cases))))
     figure.supxlabel("M (tokens)")
     figure.supylabel("speed-up over the best peer")
     figure.savefig(path, dpi=110)

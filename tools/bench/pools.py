@@ -19,6 +19,8 @@ _KINDS: dict[str, tuple[torch.dtype, Callable[[int], Tensor]]] = {
     "e4m3 of a block": (FP8, lambda count: torch.randn(count, dtype=BF16).mul_(64).to(FP8)),
     "bytes": (torch.uint8, lambda count: torch.randint(256, (count,), dtype=torch.uint8)),
     "fp32 scale": (torch.float32, lambda count: torch.rand(count).add_(0.5).div_(8)),
+    "fp8 scale": (torch.float32, lambda count: torch.rand(count).add_(0.5).div_(512)),
+    "int4 scale": (BF16, lambda count: torch.rand(count, dtype=BF16).add_(0.5).div_(37)),
     "mxfp8 scale": (E8M0, lambda count: torch.randint(116, 120, (count,), dtype=torch.uint8).view(E8M0)),
     "mxfp4 scale": (E8M0, lambda count: torch.randint(120, 124, (count,), dtype=torch.uint8).view(E8M0)),
     "nvfp4 scale": (FP8, lambda count: torch.rand(count, dtype=BF16).add_(0.5).div_(24).to(FP8)),

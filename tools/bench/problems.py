@@ -15,7 +15,7 @@ from tools.bench import pools
 REPLAY_US = 800  # the least that a graph should take, at about the speed of the fastest GPU
 MIN_CALLS, MAX_CALLS = 3, 100
 # The options that change what a call computes, and their values where a contender names none.
-MEANINGS = {"add": True, "weighted": True, "norm": False}
+MEANINGS = {"add": True, "weighted": True, "norm": False, "activation": None, "with_addend": False}
 
 
 def once_per_tensor(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,6 +49,9 @@ class Problem:
     tolerance: float = 1e-2  # on norm(result - reference) / norm(reference)
     decode: Callable[..., Sequence[Tensor]] = lambda *results: results
     sample: tuple[Tensor, Tensor] | None = None  # the rows and columns of a product that its reference has
+    # In place of copies of `rotated`, where they would not do: gives the operands of the call of that index.
+    rotate: Callable[[int], dict[str, Any]] | None = None
+    rotated_bytes: int = 0  # of each call, with `rotate`
     _expected: dict[tuple, list[Tensor]] = field(default_factory=dict)
 
     @property
@@ -63,6 +66,9 @@ class Problem:
 
     def rotation(self) -> list[dict[str, Any]]:
         """A set of operands for each call, or enough that none is still in the L2 cache when its turn comes again."""
+        if self.rotate:
+            count = min(self.calls, math.ceil(pools.ROTATION_BYTES / self.rotated_bytes))
+            return [self.shared | self.rotate(index) for index in range(count)]
         count = min(self.calls, math.ceil(pools.ROTATION_BYTES / nbytes(*self.rotated.values())))
         copies = {name: _copies_of(tensor) for name, tensor in self.rotated.items()}
         for name, made in copies.items():

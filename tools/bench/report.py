@@ -1,4 +1,4 @@
-"""Turn the lines of `measure` into the tables of docs/performance.md and the README's plot, and print the goals.
+"""Turn the lines of `measure` into the tables of docs/performance.md and the plots, and print the goals.
 
     python -m tools.bench.report results.jsonl
 
@@ -55,7 +55,9 @@ def main() -> None:
             page = splice(page, name, text)
         args.page.write_text(page, encoding="utf-8")
         if "draw" in sections:
-            plot.draw(results, args.plot)
+            plot.draw(results, plot.PANELS, args.plot)
+        if "packed" in sections:
+            plot.draw(results, plot.PACKED_PANELS, args.page.with_name(tables.PACKED_PLOT))
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(tables.markdown(goals.HEADER, goals.rows(results)))

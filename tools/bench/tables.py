@@ -1,14 +1,15 @@
 """Results as Markdown."""
 
 import collections
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tools.bench import comparisons, latency, shapes
-from tools.bench.comparisons import RANGES, Comparison, Outcome
+from tools.bench.comparisons import PACKED_RANGES, RANGES, Comparison, Outcome
 from tools.bench.contenders import LABELS
 from tools.bench.results import Results
 from tools.bench.workers import Record
 
+PACKED_PLOT = "packed.png"  # beside the page
 # The sections on drawn shapes: their cases, the rows by token count, and those of nvkern against itself.
 DRAWS = {
     "draw": (comparisons.DRAWN, comparisons.HEADLINE, comparisons.OWN),
@@ -39,12 +40,12 @@ def _speed_up(found: Outcome) -> str:
     return (f"**{found.mean:.2f}** " if found.ratios else "") + (f"({'; '.join(notes)})" if notes else "")
 
 
-def by_tokens(results: Results, rows: Sequence[Comparison]) -> str:
+def by_tokens(results: Results, rows: Sequence[Comparison], ranges: Mapping[str, tuple[int, int]] = RANGES) -> str:
     body = [
-        [each.title, each.against, *(_speed_up(each.within(*bounds).outcome(results)) for bounds in RANGES.values())]
+        [each.title, each.against, *(_speed_up(each.within(*bounds).outcome(results)) for bounds in ranges.values())]
         for each in rows
     ]
-    return markdown(["Call", "Against", *RANGES], body)
+    return markdown(["Call", "Against", *ranges], body)
 
 
 def summary(results: Results, rows: Sequence[Comparison]) -> str:
@@ -85,6 +86,15 @@ def first_call(results: Results) -> str:
     return markdown(["A first call, ms", "shape", "empty cache", "warm cache"], body)
 
 
+def packing(results: Results) -> str:
+    body = [
+        [shapes.spell(shape), f"{own['us'] / 1e3:.2f}", f"{own['mb']:.1f}", f"{own['extra_mb']:.1f}"]
+        for shape in latency.PACKINGS
+        if (own := results.best("packing", shape, ["nvkern"]))
+    ]
+    return markdown(["`PackedWeight`", "ms", "MB of the result", "MB beside it"], body)
+
+
 def failures(records: Iterable[Record]) -> list[list[str]]:
     """The case, who failed, how often, and the first shape and reason."""
     groups = collections.defaultdict(list)
@@ -114,11 +124,19 @@ def sections(results: Results) -> Iterator[tuple[str, str]]:
             origin += f" The candidates are the default plan and up to {machines[-1]['candidates']} next best."
             parts = [origin, by_tokens(results, rows), summary(results, own) if own else "", _refusals(results, cases)]
             yield name, "\n\n".join(filter(None, parts))
+    if machines := results.machines(comparisons.PACKED_CASES):
+        parts = [
+            f"{_origin(machines, with_floor=False)} The seed is {machines[-1]['seed']}.",
+            by_tokens(results, [*comparisons.PACKED, *comparisons.FUSED], PACKED_RANGES),
+            _refusals(results, comparisons.PACKED_CASES),
+            f"![The speed-up at each shape]({PACKED_PLOT})",
+        ]
+        yield "packed", "\n\n".join(filter(None, parts))
     for name, rows in SUMMARIES.items():
         cases = [selection.case for each in rows for selection in each.selections]
         if machines := results.machines(cases):
             parts = [_origin(machines, with_floor=False), summary(results, rows), _refusals(results, cases)]
             yield name, "\n\n".join(filter(None, parts))
-    for table in host_time, new_count, first_call:
+    for table in host_time, new_count, first_call, packing:
         if machines := results.machines([table.__name__]):
             yield table.__name__.replace("_", " "), f"{_origin(machines, with_floor=False)}\n\n{table(results)}"

@@ -105,3 +105,19 @@ class Timer:
                     call()
                 taken.append((time.perf_counter() - start) * 1e6 / count)
         return [round(statistics.median(taken), 2) for taken in samples]
+
+    def wall_us(self, call: Call) -> float:
+        """Median microseconds from an eager call until the GPU is done."""
+
+        def finish() -> None:
+            call()
+            self.synchronize()
+
+        return self.host_us([finish], count=1)[0]
+
+    def peak_bytes(self, call: Call) -> int:
+        """The most that a call holds of torch's memory."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        call()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tools.bench.cases import dense, layer, mhc, portable, quant, scaled  # noqa: F401 (they fill the register)
+from tools.bench.cases import dense, layer, mhc, packed, portable, quant, scaled  # noqa: F401 (they fill the register)
 from tools.bench.contenders import CASES, CONTENDERS
 from tools.bench.problems import Problem
 

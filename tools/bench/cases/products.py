@@ -66,7 +66,7 @@ def as_bf16(data: Tensor, scale: Tensor) -> Tensor:
     return dequantize(data, scale, BF16)
 
 
-def _spread(count: int, most: int) -> Tensor:
+def spread(count: int, most: int) -> Tensor:
     """One index from each of `most` equal stretches, so that every tile has some, and the last index among them."""
     if count <= most:
         return torch.arange(count)
@@ -75,7 +75,7 @@ def _spread(count: int, most: int) -> Tensor:
     return indices
 
 
-def _rows_of(matrix: Operand, rows: Tensor) -> Tensor:
+def rows_of(matrix: Operand, rows: Tensor) -> Tensor:
     def pick(part: Tensor) -> Tensor:
         bits = part.view(torch.uint8) if part.itemsize == 1 else part  # torch indexes only some one-byte floats
         return bits[rows // (len(matrix[0]) // len(part))].view(part.dtype)
@@ -93,11 +93,11 @@ def problem(
 ) -> Problem:
     """`a @ b.T`, plus the addend if there is one, which is a row or a matrix."""
     m, n, k = len(a[0]), len(b[0]), a[0].size(1) * (2 if a[0].dtype == torch.uint8 else 1)
-    rows, columns = sample = _spread(m, SAMPLE_ROWS), _spread(n, SAMPLE_COLUMNS)
+    rows, columns = sample = spread(m, SAMPLE_ROWS), spread(n, SAMPLE_COLUMNS)
 
     def reference(add: bool, **_: Any) -> list[Tensor]:
         added = sum(each.expand(m, n)[rows[:, None], columns].double() for each in addend.values())
-        return [_rows_of(a, rows) @ _rows_of(b, columns).T + add * added]
+        return [rows_of(a, rows) @ rows_of(b, columns).T + add * added]
 
     shared |= dict(zip(("a", "scale_a"), a, strict=False))
     rotated = dict(zip(("b", "scale_b"), b, strict=False)) | addend
