@@ -10,6 +10,7 @@ from nvkern.ops.linear.tgv import tgv_gemm, tgv_gemm_sm100
 from nvkern.ops.mhc.mhc_post import mhc_post
 from nvkern.ops.mhc.mhc_pre import mhc_pre_big_fuse, mhc_pre_big_fuse_with_prenorm
 from nvkern.ops.mhc.mhc_project import hc_head, mhc_fused_post_pre, mhc_pre
+from nvkern.ops.moe.route import moe_route
 from nvkern.ops.quant.dequantize import dequantize
 from nvkern.ops.quant.quantize import quantize
 from nvkern.ops.quant.swiglu import fused_weighted_swiglu_act_quant
@@ -36,6 +37,7 @@ __all__ = [
     "mhc_pre",
     "mhc_pre_big_fuse",
     "mhc_pre_big_fuse_with_prenorm",
+    "moe_route",
     "quantize",
     "scaled_addmm",
     "scaled_addmm_",

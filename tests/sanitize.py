@@ -48,6 +48,7 @@ def ragged_calls():
     calls = [op_calls.call_of(name, tokens) for name in op_calls.EVERY_CALL for tokens in (5, 301)]
     calls += [op_calls.swiglu((7,), 397, gemm_cases.FP16), op_calls.mhc("mhc_post", (5,), 135)]
     calls += [op_calls.mhc(op, (5,), 136, norm=False) for op in ("mhc_pre", "mhc_fused_post_pre")]
+    calls += [op_calls.sampled("moe_route", tokens, "softmax") for tokens in (1100, 4500)]
     calls.append(op_calls.quantize("mxfp8", (131, 70), swizzle=True))
     calls.append(op_calls.quantize("nvfp4", (3, 131, 70), swizzle=True))
     calls += [op_calls.quantize(f, (2, 5, 602), group_size=size) for f in ("int4", "uint4") for size in (32, 256)]

@@ -94,7 +94,7 @@ class Sample:
     call: Callable[..., Any]  # takes a format and the sizes, and calls the public function on `sampling.blank` arrays
     sizes: Mapping[str, int]  # the token count first, each with a small value
     formats: tuple[str, ...] = ("bf16",)  # the default first
-    usual_size: int = 4096  # what `nvkern bench` takes for each size but the token count
+    usual_size: int | None = 4096  # what `nvkern bench` takes for each size but the token count; None: its own value
 
 
 @dataclass(frozen=True, eq=False)

@@ -79,6 +79,6 @@ def select(names: Sequence[str], format: str | None) -> list[UsualCall]:
     for name in dict.fromkeys(samples.aliases().get(name, name) for name in names):
         sample = samples.sample_of(name)
         samples.rehearse(name, format=format)  # refuses a format that the op lacks
-        others = [sample.usual_size] * (len(sample.sizes) - 1)
+        others = [sample.usual_size or size for size in list(sample.sizes.values())[1:]]
         found += [UsualCall(name, format or sample.formats[0], (count, *others)) for count in TOKEN_COUNTS]
     return found

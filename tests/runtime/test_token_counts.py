@@ -95,7 +95,8 @@ def signature_of(name, gives_out=False):
 
 
 def sample(name, format=None, width=4096):
-    sizes = [2, *[width] * (len(samples.sample_of(name).sizes) - 1)]
+    declared = samples.sample_of(name)
+    sizes = [2, *(width if declared.usual_size else size for size in list(declared.sizes.values())[1:])]
     return samples.rehearse(name, sizes, format)[-1][0]
 
 

@@ -30,7 +30,8 @@ CASES = [(name, format) for name in NAMES for format in samples.sample_of(name).
 
 
 def signature_of(name, format=None, count=5, width=4096):
-    sizes = [count, *[width] * (len(samples.sample_of(name).sizes) - 1)]
+    declared = samples.sample_of(name)
+    sizes = [count, *(width if declared.usual_size else size for size in list(declared.sizes.values())[1:])]
     return samples.rehearse(name, sizes, format)[-1][0]
 
 
