@@ -404,6 +404,13 @@ def test_a_stack_has_legal_plans_and_can_take_other_token_counts(format, swizzle
         assert check(resized(signature, 77)).outputs[0].shape[0] == 77
 
 
+def test_a_stack_beyond_the_largest_grid_has_no_plan():
+    with rehearsal() as made:
+        quantize(np.empty((65536, 1, 2), BF16), "mxfp8")
+    with pytest.raises(ValueError, match="the stack has 65536 matrices; a GPU takes at most 65535"):
+        next(QUANTIZE.choose(check(made[0][0]).arguments, TYPICAL["sm_90a"]))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "swizzled"), [*LAYOUTS[:5], ("nvfp4", True), ("uint4", False)])
 def test_over_2_to_the_31_elements(format, swizzled):
@@ -445,7 +452,6 @@ FP4, BLOCKS, ONE = np.zeros((4, 32), np.uint8), np.zeros((4, 4), E4M3), np.ones(
         (lambda: quantize(X.astype(float), "mxfp8"), "x has dtype float64; expected bfloat16 or float16 or float32"),
         (lambda: quantize(X[0], "mxfp8"), r"x has shape \(64,\); expected 2 dimensions"),
         (lambda: quantize(X[None, None], "mxfp8"), "expected 2 dimensions, or 3 for a stack"),
-        (lambda: quantize(np.empty((65536, 1, 2), BF16), "mxfp8"), "a stack has at most 65535 matrices"),
         (lambda: dequantize(DATA.reshape(2, 2, 64), ONE, "fp8_tensor"), r"scale has shape \(1,\); expected \(2, 1\)"),
         (lambda: dequantize(DATA.reshape(2, 2, 64), SCALE, "mxfp8"), r"\(4, 2\); expected \(2, 2, 2\)"),
         (lambda: quantize(X[:, :33], "mxfp4"), "x has 33 columns; mxfp4 packs two values a byte"),

@@ -47,7 +47,9 @@ def column(report, name):
 
 @pytest.mark.parametrize(("name", "format"), CASES)
 def test_the_repeated_results_are_the_references_for_the_whole_batch(name, format):
-    call = UsualCall(name, format, (1024, *[256] * (len(samples.sample_of(name).sizes) - 1)))
+    declared = samples.sample_of(name)
+    others = [256 if declared.usual_size else size for size in list(declared.sizes.values())[1:]]
+    call = UsualCall(name, format, (1024, *others))
     (inputs, results), op = call.inputs_and_results(), call.signature.op
     whole = dispatch.call(op, tuple(inputs), call.signature.options, samples.scalars_of(op))
     whole = whole if len(op.outputs) > 1 else [whole]

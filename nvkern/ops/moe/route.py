@@ -75,10 +75,8 @@ def _infer(a: Arguments) -> list[Layout]:
     checks.require_dtype("logits", a.logits, *spans.SOURCE_TYPES)
     checks.require_rank("logits", a.logits, 2)
     tokens, experts = a.logits.shape
-    if not 1 <= experts <= MAX_EXPERTS or tokens > MAX_TOKENS:
-        raise ValueError(
-            f"logits has shape {a.logits.shape}; expected fewer than 2^31 tokens, and 1 to {MAX_EXPERTS} experts"
-        )
+    if not 1 <= experts <= MAX_EXPERTS:
+        raise ValueError(f"logits has shape {a.logits.shape}; expected 1 to {MAX_EXPERTS} experts")
     if a.bias is not None:
         checks.require_dtype("bias", a.bias, *spans.SOURCE_TYPES)
         checks.require_shape("bias", a.bias, (experts,))
@@ -112,6 +110,8 @@ def _default_count(tokens: int, experts: int, gpu: Gpu) -> int:
 
 def _choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     tokens, experts = a.logits.shape
+    if tokens > MAX_TOKENS:
+        raise ValueError(f"logits has shape {a.logits.shape}; expected fewer than 2^31 tokens")
     group_size = experts // a.groups
     params = {
         "logits": spans.source("logits", a.logits),

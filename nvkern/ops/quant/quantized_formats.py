@@ -60,7 +60,6 @@ FORMATS = {
 }
 # What `scale` lists, in the formats where it is two arrays.
 SCALE_PAIRS = {"nvfp4": "[block scales, global scale]", "uint4": "[scales, zero points]"}
-MAX_MATRICES = 65535  # in a stack: the limit on a grid's second axis
 
 MICROSCALED = tuple(name for name, format in FORMATS.items() if format.can_swizzle)
 INTEGER_FORMATS = tuple(name for name, format in FORMATS.items() if format.is_integer)
@@ -110,8 +109,6 @@ def require_matrices(name: str, layout: Layout) -> None:
     """One matrix, or a stack of them."""
     if len(layout.shape) not in (2, 3):
         raise ValueError(f"{name} has shape {layout.shape}; expected 2 dimensions, or 3 for a stack of matrices")
-    if len(layout.shape) == 3 and layout.shape[0] > MAX_MATRICES:
-        raise ValueError(f"{name} has shape {layout.shape}; a stack has at most {MAX_MATRICES} matrices, so split it")
 
 
 def scale_pair(name: str, scale: Any, format: str) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 from nvkern.core.formats import DType, ceil_div
 from nvkern.interop.view import Layout
 from nvkern.runtime.gpu import Gpu
-from nvkern.runtime.launch import Extent
+from nvkern.runtime.launch import MAX_GRID, Extent
 from nvkern.runtime.params import Address
 
 SEGMENT = 128
@@ -40,6 +40,8 @@ def segments(columns: int) -> int:
 
 
 def problem(rows: int, columns: int, aligned: bool, prefetches: int = 0, matrices: int = 1) -> dict[str, int]:
+    if matrices > MAX_GRID[1]:
+        raise ValueError(f"the stack has {matrices} matrices; a GPU takes at most {MAX_GRID[1]} at once, so split it")
     if (total := matrices * rows) * segments(columns) >= 2**31:
         raise ValueError(f"{total} rows of {columns} columns make 2^31 or more blocks of {SEGMENT}; split the rows")
     sizes = dict(rows=rows, columns=columns, segments=segments(columns))
