@@ -32,6 +32,7 @@ def _weight_calls():
         layer = nvkern.MxFp8MarlinLinear(4096, 1024)
         layer.set_weight(np.empty((1024, 4096), np.uint8), np.empty((1024, 128), np.uint8))
         pickle.dumps(nvkern.MxFp8MarlinLinear.fuse(layer))
+        nvkern.PackedWeight(np.empty((1024, 2048), np.uint8), np.empty((1024, 32), np.float16), "int4").unpack()
     return [(f"{signature.op.name} 1024,4096", signature) for signature, _ in made]
 
 

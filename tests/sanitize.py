@@ -43,7 +43,7 @@ def ragged_calls():
     # These import torch, which the processes that compile should not wait for.
     from nvkern.ops.linear.packing import MXFP8_UNPACK
     from tests import sweep
-    from tests.support import gemm_cases, op_calls
+    from tests.support import gemm_cases, op_calls, weight_cases
 
     calls = [op_calls.call_of(name, tokens) for name in op_calls.EVERY_CALL for tokens in (5, 301)]
     calls += [op_calls.swiglu((7,), 397, gemm_cases.FP16), op_calls.mhc("mhc_post", (5,), 135)]
@@ -60,12 +60,20 @@ def ragged_calls():
         ("dense-bf16", "layer-bf16", "fp8-1x128-128x128", "fp8-1x128-1x128", "nvfp4-global"), GEMM_ROWS
     ):
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1032, "input")))
+    packed = [
+        weight_cases.random_case(name, m, 72, 352, **more) for name, more in weight_cases.KINDS for m in GEMM_ROWS
+    ]
+    for name, m in itertools.product(("uint4", "nvfp4", "fp8_128x128"), GEMM_ROWS):
+        packed.append(weight_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1056, ordered=True))
+    calls += map(op_calls.linear, packed)
     swept = [case for case in map(sweep.draw, range(SWEPT_CASES)) if not case.mistake]
 
     with preparation.rehearsal() as made:
         layer = op_calls.call_of("layer").on(sweep.BACKENDS["numpy"]).function
         dispatch.call(MXFP8_UNPACK, layer._weight, (), (), None, None, None)
         nvkern.MxFp8MarlinLinear.fuse(layer, layer)
+        for format in weight_cases.PACKED_FORMATS:
+            weight_cases.Weight.random(format, (2, 37, 352)).packed(sweep.BACKENDS["numpy"]).unpack()
         for call in calls:
             call()
         for case in swept:

@@ -27,7 +27,7 @@ import nvkern
 from nvkern.core.plan import CONTIGUOUS
 from nvkern.ops.quant.quantized_formats import FORMATS
 from nvkern.tuning import samples
-from tests.support import gemm_cases, mhc_cases, op_calls
+from tests.support import gemm_cases, mhc_cases, op_calls, weight_cases
 from tests.support.backends import BACKENDS, bits, sm_80_paths, why_no_gpu
 from tests.support.forcing import forcing
 from tests.support.gemm_cases import BF16, E4M3, E5M2, E8M0, FP16, FP32, TENSOR
@@ -37,6 +37,7 @@ from tests.support.op_calls import COLUMN_MAJOR_WEIGHTS, WEIGHTS, Call, sliced
 ILLEGAL_SHARE = 0.06
 GEMM_ACTIVATIONS = ("a", "mat_a", "mat1", "input", "bias")
 IN_PLACE = {nvkern.scaled_addmm: "input", nvkern.mhc_post: "residual", nvkern.mhc_fused_post_pre: "residual"}
+IN_PLACE |= {nvkern.linear: "addend", op_calls.pack_and_multiply: "addend"}
 
 
 @dataclass
@@ -119,6 +120,24 @@ def draw_gemm(rng, seed):
     return name, call.having({at: any_layout(rng, call.arrays[at]) for at in GEMM_ACTIVATIONS if at in call.arrays})
 
 
+def draw_linear(rng, seed):
+    name = rng.choice(weight_cases.FORMATS)
+    m = rng.choice([size(rng, 16), size(rng, 64), rng.randint(17, 140), rng.randint(129, 600)])
+    n = rng.choice([size(rng, 600), rng.randint(1, 400)])
+    k = -(-min(rng.choice([size(rng, 4200), rng.randint(1, 1200)]), 300_000 // (m + n)) // 32) * 32
+    more = {"dtype": rng.choice([BF16, FP16]), "bias": rng.choice([None, BF16, FP16, FP32]), "seed": seed}
+    more["addend"] = rng.choice([None, "separate"])
+    if rng.random() < 0.4:
+        more |= {"activation": rng.choice(weight_cases.ACTIVATIONS), "clamp_limit": rng.choice([None, 1.5])}
+    if "int4" in name or name in weight_cases.FP8_FORMATS:
+        more["scale_dtype"] = rng.choice([None, BF16, FP16, FP32])
+    if "int4" in name:
+        more["group_size"] = rng.choice([32, 64, 128, 384, k])
+    more["fp8_activations"] = name in weight_cases.FP8_FORMATS and rng.random() < 0.4
+    more["ordered"] = rng.random() < 0.2 and not (more["fp8_activations"] and "128" in name)
+    return f"linear-{name}", op_calls.linear(weight_cases.random_case(name, m, n, k, by_rows=seed % 2, **more))
+
+
 def draw_mhc(rng, seed):
     op = rng.choice(mhc_cases.ALL)
     hidden = size(rng, 4200, rng.choice([1, 8]) if op == mhc_cases.POST else 8)
@@ -176,8 +195,8 @@ def spoil(rng, call, out):
 
 def draw(seed):
     rng = random.Random(seed)
-    families = [draw_gemm, draw_mhc, draw_swiglu, draw_quantizer, draw_swizzle, draw_sampled]
-    (family,) = rng.choices(families, [50, 22, 10, 16, 2, 5 * len(op_calls.SAMPLED)])
+    families = [draw_gemm, draw_linear, draw_mhc, draw_swiglu, draw_quantizer, draw_swizzle, draw_sampled]
+    (family,) = rng.choices(families, [50, 15, 22, 10, 16, 2, 5 * len(op_calls.SAMPLED)])
     name, call = family(rng, seed)
     for label, array in call.arrays.items():
         if label in WEIGHTS:
@@ -192,7 +211,7 @@ def draw(seed):
     in_place = mistake = None
     if rng.random() < ILLEGAL_SHARE and family is not draw_sampled:  # what is illegal depends on the op
         mistake, call, out = spoil(rng, call, out)
-    elif call.function in IN_PLACE and rng.random() < 0.3:
+    elif IN_PLACE.get(call.function) in call.arrays and rng.random() < 0.3:
         in_place = IN_PLACE[call.function]
         out[0][...] = call.arrays[in_place]
         call = call.having({in_place: out[0]})

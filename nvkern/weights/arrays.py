@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nvkern.core.formats import DType
+from nvkern.interop.arrays import allocate_beside
 from nvkern.interop.general import Buffer
 from nvkern.interop.streams import common_device, on_stream, take
 from nvkern.interop.view import HOST, Layout, View
@@ -36,6 +37,12 @@ def on_device(array: np.ndarray | None, device: int) -> Any:
     if array is None or device == HOST:
         return array
     return Buffer.from_numpy(array, Layout.dense(array.shape, DType(array.dtype.name)), device)
+
+
+def as_type(array: Any, dtype: DType) -> Any:
+    """A view of a NumPy, CuPy or torch array. An empty one beside it tells how its framework spells the type."""
+    (empty,) = allocate_beside(array, [Layout.dense((0,), dtype)], common_device(["array"], [array]), None)
+    return array.view(empty.dtype)
 
 
 class _BufferRows(Buffer):

@@ -122,17 +122,26 @@ class PackedWeight:
     def __getstate__(self) -> dict[str, Any]:
         """The plain arrays, since the packed layout may change in any release.
 
-        Values of one byte go as uint8, which every framework can pickle. Those of a DLPack producer go as NumPy arrays,
-        with the index of their GPU.
+        The data and the scales go as bytes, which every framework can pickle. Those of a DLPack producer go as NumPy
+        arrays, with the index of their GPU.
         """
         plain, byte, gpu = self._plain(None), self._buffer.dtype, None
         if isinstance(self._buffer, Buffer):
             plain = [each.to_numpy().copy() for each in plain]
             gpu = None if self._buffer.view.device == HOST else self._buffer.view.device
-        data, *scales = (each.view(byte) if each.itemsize == 1 else each for each in plain)
-        order = None if self._order is None else self._order.tolist()
-        state = {"format": self.format, "group_size": self.group_size, "data": data, "scales": scales, "order": order}
-        return {"version": PACKED_WEIGHT.version, **state, "gpu": gpu, "sample": _sample(data)}
+        data, scale, *extra = plain
+        return {
+            "version": PACKED_WEIGHT.version,
+            "format": self.format,
+            "group_size": self.group_size,
+            "data": (data := data.view(byte)),
+            "scale": scale.view(byte),
+            "scale_dtype": self._description.scale_dtype.value,
+            "extra": extra[0] if extra else None,
+            "order": None if self._order is None else self._order.tolist(),
+            "gpu": gpu,
+            "sample": _sample(data),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if not PACKED_WEIGHT.knows(version := state.get("version")):
@@ -143,10 +152,10 @@ class PackedWeight:
         # torch's legacy file format fills its tensors only after unpickling, when garbage would have been packed.
         if _sample(state["data"]) != state["sample"]:
             raise ValueError("the pickled weight is not as it was saved; use torch.save's default zip format")
-        device = HOST if state["gpu"] is None else state["gpu"]
-        data, *scales = (arrays.on_device(each, device) for each in (state["data"], *state["scales"]))
+        plain = state["data"], arrays.as_type(state["scale"], DType(state["scale_dtype"])), state["extra"]
+        data, scale, extra = (arrays.on_device(each, HOST if state["gpu"] is None else state["gpu"]) for each in plain)
+        scale = scale if extra is None else [scale, extra]
         order = None if state["order"] is None else np.array(state["order"], np.int32)
-        scale = scales if len(scales) > 1 else scales[0]
         PackedWeight.__init__(self, data, scale, state["format"], group_size=state["group_size"], order=order)
 
     def __repr__(self) -> str:
@@ -159,7 +168,7 @@ def _plain_arrays(data: Any, scale: Any) -> tuple[Any, Any, Any]:
     if data is None or any(each is None for each in scales):
         raise TypeError(f"{'data' if data is None else 'scale'} is None, or holds None; expected an array")
     if isinstance(scale, list | tuple) and len(scales) != 2:
-        raise ValueError(f"scale is a list of {len(scales)}; expected an array, or a list of two for uint4 and nvfp4")
+        raise TypeError(f"scale is a list of {len(scales)}; expected an array, or a list of two for uint4 and nvfp4")
     return data, scales[0], scales[1] if scales[1:] else None
 
 
@@ -208,7 +217,7 @@ def _joined(parts: Sequence[PackedWeight]) -> Description:
 def _facts(part: PackedWeight) -> dict[str, Any]:
     """What parts must have in common."""
     w = part._description
-    facts = {"format": w.format, "K": w.k, "a stack of": w.matrices, "group_size": w.group_size}
+    facts = {"format": w.format, "K": w.k, "matrices": w.matrices, "group_size": w.group_size}
     return facts | {"scales of dtype": w.scale_dtype if w.kind.has_groups else None}
 
 

@@ -29,7 +29,7 @@ SLICES = {"one element in": (0, 1), "column slice": (3, 2), "aligned column slic
 
 def test_the_calls_reach_every_op():
     reached = {signature.op.name for name in EVERY_CALL for signature, *_ in call_of(name).rehearsed()}
-    assert set(OPS) - reached <= {"mxfp8_unpack", "mxfp8_fuse"}
+    assert set(OPS) - reached <= {"mxfp8_unpack", "mxfp8_fuse", "unpack_weight"}
 
 
 @pytest.mark.parametrize("stride", [0, 1])

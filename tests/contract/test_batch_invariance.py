@@ -14,7 +14,7 @@ from nvkern.core import plan, preparation
 from nvkern.core.formats import ceil_div
 from nvkern.runtime.device import get_device
 from nvkern.tuning import calls, tokens, tuning_file
-from tests.support import mhc_cases, op_calls
+from tests.support import mhc_cases, op_calls, weight_cases
 from tests.support.backends import BACKENDS, bits, forget_plans
 from tests.support.forcing import on_every_plan
 from tests.support.gemm_cases import BF16, FORMATS, FP4, FP32, MAIN_LOOPS, random_case
@@ -56,6 +56,11 @@ def gemm(name, adds, on_gpu):
     return of_tokens
 
 
+def linear(name, more, on_gpu):
+    case = weight_cases.cancelling_case(name, DISTINCT, *((544, 2048) if on_gpu else (64, 512)), **more)
+    return of_rows(op_calls.linear(case))
+
+
 def mhc(op, on_gpu):
     """For the same reason, the projection's first and last terms are large, and cancel."""
     call = op_calls.mhc(op, (DISTINCT,), 1032 if on_gpu else 136)
@@ -78,6 +83,9 @@ WITHIN_A_ROW = ["fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "int4", "uint4"]
 CASES = {
     **{name: functools.partial(gemm, name, "bias") for name in GEMMS},
     **{f"{name}-addmm": functools.partial(gemm, name, "input") for name in GEMMS if FORMATS[name].op == "scaled"},
+    "linear-uint4": functools.partial(linear, "uint4", {}),
+    "linear-nvfp4-gated": functools.partial(linear, "nvfp4", {"activation": "swiglu"}),
+    "linear-fp8-rounded": functools.partial(linear, "fp8_128x128", {"fp8_activations": True}),
     **{op: functools.partial(mhc, op) for op in mhc_cases.ALL},
     **{f"quantize-{f}": by_rows(op_calls.quantize, f, (DISTINCT, 416)) for f in WITHIN_A_ROW},
     **{

@@ -42,7 +42,7 @@ def captured(arena, call=None):
     return arena.backend.capture(call or arena.call)
 
 
-@pytest.mark.parametrize("name", [name for name in EVERY_CALL if name != "layer"])
+@pytest.mark.parametrize("name", [name for name in EVERY_CALL if not name.startswith(("layer", "packed"))])
 def test_every_op_is_captured(capturing, name):
     arena = Arena(capturing, call_of(name))
     expected = arena.expected()

@@ -8,7 +8,7 @@ import pytest
 import nvkern
 from nvkern.ops.quant.quantized_formats import FORMATS
 from nvkern.reference import pieces
-from tests.support import mhc_cases, op_calls
+from tests.support import mhc_cases, op_calls, weight_cases
 from tests.support.backends import BACKENDS, bits
 from tests.support.gemm_cases import random_case
 from tests.support.op_calls import assert_same_bits, flat
@@ -68,6 +68,16 @@ def test_memory_of_packing_and_unpacking(shape):
     weight, scale, bias = np.ones(shape, np.uint8), np.ones((n, k // 32), np.uint8), np.ones(n, BF16)
     assert_lean(lambda: layer.set_weight(weight, scale, bias=bias), lambda: layer._weight)
     assert_lean(layer.__getstate__, lambda: [weight, scale, bias])
+
+
+@pytest.mark.parametrize("shape", [(16, 2**19), (2**17, 64)], ids=str)
+@pytest.mark.parametrize("format", ["uint4", "nvfp4", "fp8_128x128"])
+def test_memory_of_a_packed_weight(format, shape):
+    plain, packed = weight_cases.Weight.random(format, shape), []
+    assert_lean(lambda: packed.append(plain.packed(HOST)), lambda: packed)
+    assert_lean(packed[0].unpack)
+    x = np.ones((1, shape[1]), BF16)
+    assert_lean(lambda: nvkern.linear(x, packed[0]))
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(2, 2**17), (2**15, 8), (300, 2056)])

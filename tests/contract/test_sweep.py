@@ -40,7 +40,7 @@ def test_legal_cases_are_right_and_the_others_refused(place, first):
 
 def test_most_cases_are_legal_and_they_reach_every_op():
     assert 0.9 * CASES <= sum(not case.mistake for case in cases()) < CASES
-    assert set(OPS) - {op.name for _, op, _ in legal_calls()} <= {"mxfp8_unpack", "mxfp8_fuse"}
+    assert set(OPS) - {op.name for _, op, _ in legal_calls()} <= {"mxfp8_unpack", "mxfp8_fuse", "unpack_weight"}
 
 
 def test_a_seed_gives_one_case():

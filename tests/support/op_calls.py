@@ -11,7 +11,7 @@ import numpy as np
 import nvkern
 from nvkern.core import dispatch, plan, preparation
 from nvkern.tuning import comparison, operands, samples
-from tests.support import gemm_cases, mhc_cases
+from tests.support import gemm_cases, mhc_cases, weight_cases
 from tests.support.backends import bits
 from tests.support.guarded import placed, poison
 from tests.support.quantizing import BF16, assert_accurate, assert_same, normal
@@ -59,8 +59,12 @@ class Call:
         return dataclasses.replace(self, arrays=self.arrays | arrays)
 
     def on(self, backend):
-        """The same call with its arrays on `backend`. A layer is loaded now, and no longer by each call."""
+        """The same call with its arrays on `backend`. A weight is packed now, and no longer by each call."""
         placed = self.having({label: backend.put(array) for label, array in self.arrays.items()})
+        if self.function is pack_and_multiply:
+            own = {label: placed.arrays.pop(label) for label in ("x", "bias", "addend") if label in placed.arrays}
+            weight, options = dataclasses.replace(placed, function=_packed_and_rest)()
+            return Call(functools.partial(nvkern.linear, weight=weight), own, options, self.judge)
         if self.function is not load_and_forward:
             return placed
         input = placed.arrays.pop("input")
@@ -95,6 +99,16 @@ def loaded(shape, weight, scale, bias=None, stream=None):
 
 def load_and_forward(input, shape, weight, scale, bias=None, **more):
     return loaded(shape, weight, scale, bias, more.get("stream"))(input, **more)
+
+
+def _packed_and_rest(data, scale, format, group_size, order=None, **rest):
+    weight = nvkern.PackedWeight(data, scale, format, group_size=group_size, order=order, stream=rest.get("stream"))
+    return weight, {name: value for name, value in rest.items() if value is not None}
+
+
+def pack_and_multiply(**arguments):
+    weight, rest = _packed_and_rest(**arguments)
+    return nvkern.linear(weight=weight, **rest)
 
 
 def assert_same_bits(results, expected, label=""):
@@ -155,6 +169,18 @@ def gemm(case):
     return Call.of(nvkern.tgv_gemm if case.format.op == "tgv" else scaled, case.arguments(), judge)
 
 
+def linear(case):
+    def judge(results, on_gpu, plan=None):
+        case.judge(results[0], on_gpu, plan)
+
+    arguments = case.arguments()
+    if case.name == "plain":
+        return Call.of(nvkern.linear, arguments, judge)
+    w = arguments.pop("weight")
+    packing = {"data": w.data, "scale": w.scales, "format": w.format, "group_size": w.group_size, "order": w.order}
+    return Call.of(pack_and_multiply, arguments | packing, judge)
+
+
 def sampled(name, tokens, format=None):
     """An op's own sample call, on its own operands, judged as `nvkern check` does."""
     _, *sizes = samples.sample_of(name).sizes.values()
@@ -177,6 +203,10 @@ def _gemm(name, adds):
     return lambda tokens: gemm(gemm_cases.random_case(name, tokens, 272, 672, adds))
 
 
+def _linear(name, **more):
+    return lambda tokens: linear(weight_cases.random_case(name, tokens, 288, 672, bias=BF16, **more))
+
+
 TOKENS = 37  # no other axis of the calls below has this length
 # A token's results depend only on that token's rows, which lie along the first axis.
 _BY_TOKEN = {
@@ -189,6 +219,9 @@ _BY_TOKEN = {
     "tgv-dense": _gemm("dense-bf16", "bias"),
     "tgv-nvfp4": _gemm("tgv-nvfp4-plain", "bias"),
     "layer": _gemm("layer-bf16", "bias"),
+    "linear-plain": _linear("plain"),
+    "packed-uint4": _linear("uint4", activation="swiglu", addend="separate"),
+    "packed-fp8": _linear("fp8_1x128", fp8_activations=True),
     "scaled_mm-rows": _gemm("fp8-row-row", "bias"),
     "scaled_addmm-128": _gemm("fp8-1x128-128x128", "input"),
     "scaled_addmm-mxfp8": _gemm("mxfp8-plain", "input"),
@@ -202,7 +235,7 @@ _CALLS = _BY_TOKEN | {
 # An op that has no call above is tested through its sample.
 _WRITTEN_OUT = {
     *mhc_cases.ALL,
-    *("MxFp8MarlinLinear", "scaled_addmm", "scaled_mm", "tgv_gemm"),
+    *("MxFp8MarlinLinear", "linear", "scaled_addmm", "scaled_mm", "tgv_gemm"),
     *("dequantize", "fused_weighted_swiglu_act_quant", "quantize", "swizzle_scales"),
 }
 SAMPLED = [name for name in samples.names() if name not in _WRITTEN_OUT]

@@ -1,6 +1,7 @@
 """Seeded calls of `linear` in every weight format, and what each must give. Nothing here uses nvkern's references."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,7 +10,7 @@ import numpy as np
 import nvkern
 from nvkern.core.formats import ceil_div, round_up
 from tests.support import gemm_cases
-from tests.support.gemm_cases import BF16, E4M3, E8M0, FP32, Expectation, doubles, put
+from tests.support.gemm_cases import BF16, E4M3, E8M0, FP16, FP32, Expectation, doubles, put
 from tests.support.guarded import placed
 
 FP8_FORMATS = ("fp8_tensor", "fp8_row", "fp8_1x128", "fp8_128x128")
@@ -20,6 +21,20 @@ ROUNDED_FORMATS = ("int4", "uint4", "fp8_1x128", "fp8_128x128")  # a kernel may 
 ALL = 2**30
 _BLOCKS = {"mxfp4": (1, 32), "nvfp4": (1, 16), "mxfp8": (1, 32), "fp8_1x128": (1, 128), "fp8_128x128": (128, 128)}
 _BLOCKS |= {"fp8_tensor": (ALL, ALL), "fp8_row": (1, ALL)}
+
+_INTEGERS = [
+    (name, {"group_size": size, "scale_dtype": dtype})
+    for name, size, dtype in itertools.product(("int4", "uint4"), (128, 32), (None, FP32))
+]
+# A format and fields of `Problem`, for each way in which the kernels read a weight
+DECODERS = [*_INTEGERS, *((name, {}) for name in ("mxfp4", "nvfp4", "mxfp8", "fp8_row", "fp8_128x128", "plain"))]
+DECODERS += [(name, {"fp8_activations": True}) for name in ("fp8_row", "fp8_1x128", "fp8_128x128")]
+# And those with each type of x and each kind of epilogue
+KINDS = [
+    (name, more | {"dtype": dtype, "activation": activation, "addend": addend})
+    for (name, more), dtype in itertools.product(DECODERS, (BF16, FP16))
+    for activation, addend in itertools.product((None, "swiglu"), (None, "separate"))
+]
 
 
 def nibbles(codes):
@@ -245,3 +260,13 @@ def _in_place(addend, out=None, **arguments):
 def random_case(name, m, n, k, **more):
     """`name` is one of FORMATS, and `more` has fields of `Problem`."""
     return Case(name, Problem(m, n, k, **more))
+
+
+def cancelling_case(name, m, n, k, **more):
+    """Rounding would hide most changes to the order of a sum. In every other row here, the halves of K cancel."""
+    case, half = random_case(name, m, n, k, **more), k // 2
+    case.x[:, half:] = -case.x[:, :half]
+    for array in [case.weight] if name == "plain" else [case.weight.data, case.weight.scale, case.weight.extra]:
+        if array is not None and array.ndim == 2 and (half := array.shape[1] // 2):
+            array[::2, half:] = array[::2, :half]
+    return case

@@ -14,6 +14,7 @@ from nvkern import ScalingType, SwizzleType
 from nvkern.core import dispatch
 from nvkern.core.plan import OPS
 from nvkern.tuning import operands, samples
+from nvkern.weights.description import LAYOUT_VERSION
 from tests.support import op_calls
 from tests.support.backends import BACKENDS
 from tests.support.processes import ROOT
@@ -41,6 +42,9 @@ class Data:
         self.fn, self.scale, self.base = self.half(24, K).float() / 16, self.half(3).float(), self.half(24).float()
         self.layer = nvkern.MxFp8MarlinLinear(K, N)
         self.layer.set_weight(*self.mx, bias=self.bias)
+        order = torch.randperm(K, dtype=torch.int32, device=device)
+        self.uint4 = nvkern.PackedWeight(*nvkern.quantize(self.half(64, K), "uint4"), "uint4", order=order)
+        self.fp8 = nvkern.PackedWeight(*self.block, "fp8_128x128")
         self.module = nvkern.torch.convert(torch.nn.Linear(K, N, device=device))
 
     def half(self, *shape):
@@ -93,6 +97,13 @@ def layers(d, x, mix):
     return d.layer(x), d.module(x[None]), d.module(x.half())
 
 
+def packed(d, x, mix):
+    gated = nvkern.linear(x[None], d.uint4, activation="swiglu_oai", clamp_limit=7.0)
+    total = nvkern.linear(x, d.dense, d.bias)
+    nvkern.linear(x, d.fp8, addend=total, fp8_activations=True, out=total)
+    return gated, total
+
+
 def mhc(d, x, mix):
     residual = x.view(-1, 4, H)
     given = nvkern.mhc_pre_big_fuse(mix, mix[:, 0].abs(), residual, d.scale, d.base, 4 * residual.shape[-1])
@@ -112,7 +123,7 @@ def given_outputs(d, x, mix):
     return wide, data, scale, residual
 
 
-FUNCTIONS = (swiglu, formats, scaled_products, torch_enums, tgv, layers, mhc, given_outputs)
+FUNCTIONS = (swiglu, formats, scaled_products, torch_enums, tgv, layers, packed, mhc, given_outputs)
 
 
 def bits(tensor):
@@ -137,7 +148,7 @@ def test_one_graph_serves_every_token_count(function):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("function", (scaled_products, layers, mhc))
+@pytest.mark.parametrize("function", (scaled_products, layers, packed, mhc))
 def test_every_size_and_number_may_be_dynamic(function):
     data = Data("cpu")
     compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)
@@ -177,7 +188,7 @@ def test_inductor_keeps_weight_layouts_and_in_place_writes(device):
     def block(total, x, mix):
         a, scale = nvkern.quantize(x, "fp8_row")
         nvkern.scaled_addmm_(total, a, data.row[0].T, scale, ScalingType.RowWise, data.row[1].T, ScalingType.RowWise)
-        return [function(data, x, mix) for function in (swiglu, torch_enums, tgv, layers)]
+        return [function(data, x, mix) for function in (swiglu, torch_enums, tgv, layers, packed)]
 
     compiled = torch.compile(block, fullgraph=True)
     for tokens in (7, 12):
@@ -228,6 +239,8 @@ def test_every_op_passes_opcheck(monkeypatch):
         for function in FUNCTIONS:
             function(data, *inputs)
         torch.ops.nvkern._mxfp8_unpack(*torch.ops.nvkern._mxfp8_pack(*data.mx, None, N, K, None), None)
+        buffer = torch.ops.nvkern._pack_weight(*data.mx, None, None, "mxfp8", None, None, LAYOUT_VERSION)
+        torch.ops.nvkern._unpack_weight(buffer, "mxfp8", None, N, K, None, None, False, False, None, LAYOUT_VERSION)
         for op, arrays, options, scalars in sampled:
             results = nvkern.torch.custom_ops._traced_call(op, arrays, options, scalars)
             nvkern.torch.custom_ops._traced_call(op, arrays, options, scalars, results)
@@ -326,6 +339,7 @@ def tgv_of_plain_scales(d, x):
         (lambda d, x: nvkern.tgv_gemm(x, d.dense.T.contiguous()), "it must be column-major"),
         (lambda d, x: nvkern.quantize(x.to(torch.complex64), "mxfp8"), "x has dtype torch.complex64"),
         (lambda d, x: nvkern.quantize(x, "mxfp8", stream=0), "stream was given"),
+        (lambda d, x: nvkern.linear(x, d.uint4, fp8_activations=True), "the weight is uint4"),
         (lambda d, x: d.layer(x, out=x), "out is bfloat16"),
         (lambda d, x: tgv_of_plain_scales(d, x.repeat(128, 1)), "fits both plain and swizzled"),
     ],
@@ -353,6 +367,42 @@ def test_an_exported_model_runs():
     exported = torch.export.export(data.module, (data.half(3, K),), dynamic_shapes=tokens, strict=True)
     x = data.half(9, K)
     assert_same_bits(exported.module()(x), data.module(x))
+
+
+class Gated(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x):
+        return nvkern.linear(x, self.weight, activation="swiglu")
+
+
+def test_one_compiled_function_serves_packed_weights_of_any_size_and_sees_new_values():
+    data = Data("cpu")
+    compiled = torch.compile(nvkern.linear, backend="aot_eager", fullgraph=True)
+    for format, n, k in ("int4", 40, 96), ("int4", 17, 256), ("int4", 300, 384), ("nvfp4", 17, 256):
+        x, weight = data.half(3, k), nvkern.PackedWeight(*nvkern.quantize(data.half(n, k), format), format)
+        for _ in range(2):
+            assert_same_bits(compiled(x, weight), nvkern.linear(x, weight))
+            weight.copy_(*nvkern.quantize(data.half(n, k), format))
+
+
+def test_an_exported_program_holds_its_packed_weight_and_refuses_another_layout(tmp_path):
+    data = Data("cpu")
+    model, x = Gated(data.uint4), data.half(9, K)
+    tokens = {"x": {0: torch.export.Dim("tokens", min=2)}}
+    exported = torch.export.export(model, (data.half(3, K),), dynamic_shapes=tokens, strict=True)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    loaded = torch.export.load(tmp_path / "model.pt2").module()
+    assert_same_bits(loaded(x), model(x))
+
+    (node,) = loaded.graph.find_nodes(op="call_function", target=torch.ops.nvkern.linear.default)
+    assert node.args[-1] == LAYOUT_VERSION
+    node.args = (*node.args[:-1], LAYOUT_VERSION + 1)
+    loaded.recompile()
+    with pytest.raises(ValueError, match=f"packed layout {LAYOUT_VERSION + 1}, but this nvkern has layout"):
+        loaded(x)
 
 
 def test_an_eager_write_of_a_result_that_wants_a_gradient_is_refused():
