@@ -24,7 +24,7 @@ from cuda.bindings import driver
 from ml_dtypes import bfloat16
 
 import nvkern
-from nvkern import MxFp8MarlinLinear, ScalingType
+from nvkern import MxFp8MarlinLinear, PackedWeight, ScalingType
 
 Array = Any  # NumPy's or CuPy's
 Weights = dict[str, np.ndarray]
@@ -59,19 +59,41 @@ class Trace(list[Step]):
 
 
 class Expert:
-    """`gate` and `up` are kept as one MXFP8 layer, and `down` as FP8 with a scale for each 128x128 block."""
+    """`down` is kept as FP8, with a scale for each 128x128 block."""
+
+    def __init__(self, run: Trace, down: Array) -> None:
+        self.down, self.down_scale = run(nvkern.quantize, down, "fp8_128x128")
+
+    def down_operands(self, act: Array, scale: Array) -> tuple:
+        return act, self.down.T, scale, ScalingType.BlockWise1x128, self.down_scale.T, ScalingType.BlockWise128x128
+
+
+class SharedExpert(Expert):
+    """`gate` and `up` are kept as one INT4 weight, and its product applies SwiGLU itself."""
 
     def __init__(self, run: Trace, gate: Array, up: Array, down: Array) -> None:
+        super().__init__(run, down)
+        quantised = [run(nvkern.quantize, weight, "int4") for weight in (gate, up)]
+        self.gate_up = PackedWeight.concatenate([PackedWeight(data, scale, "int4") for data, scale in quantised])
+
+    def forward(self, run: Trace, x: Array) -> Array:
+        act = run(nvkern.linear, x, self.gate_up, activation="swiglu")
+        return run(nvkern.scaled_mm, *self.down_operands(*run(nvkern.quantize, act, "fp8_1x128")), constant_b=True)
+
+
+class RoutedExpert(Expert):
+    """`gate` and `up` are kept as one MXFP8 layer. SwiGLU's two results go into the scaled product as they are."""
+
+    def __init__(self, run: Trace, gate: Array, up: Array, down: Array) -> None:
+        super().__init__(run, down)
         parts = [MxFp8MarlinLinear(gate.shape[1], gate.shape[0]) for _ in range(2)]
         for part, weight in zip(parts, (gate, up), strict=True):
             part.set_weight(*run(nvkern.quantize, weight, "mxfp8"))
         self.gate_up = MxFp8MarlinLinear.fuse(*parts)
-        self.down, self.down_scale = run(nvkern.quantize, down, "fp8_128x128")
 
-    def down_operands(self, run: Trace, x: Array, prob: Array = None) -> tuple:
-        """SwiGLU's two results go into the scaled product as they are."""
-        act, scale = run(nvkern.fused_weighted_swiglu_act_quant, run(self.gate_up, x), prob)
-        return act, self.down.T, scale, ScalingType.BlockWise1x128, self.down_scale.T, ScalingType.BlockWise128x128
+    def add_to(self, run: Trace, y: Array, x: Array, prob: Array) -> Array:
+        act = run(nvkern.fused_weighted_swiglu_act_quant, run(self.gate_up, x), prob)
+        return run(nvkern.scaled_addmm, y, *self.down_operands(*act), constant_b=True)
 
 
 class Block:
@@ -88,10 +110,11 @@ class Block:
         def connection(mixes: int, groups: int) -> tuple[Array, Array, Array]:
             return seeded(mixes, 4 * hidden, size=(4 * hidden) ** -0.5), seeded(groups), seeded(mixes)
 
-        self.shared, self.routed = (
-            Expert(run, put(gate[rows]), put(up[rows]), put(np.ascontiguousarray(down[:, rows])))
-            for rows in (slice(half), slice(half, None))
-        )
+        def expert(rows: slice) -> tuple[Array, Array, Array]:
+            return put(gate[rows]), put(up[rows]), put(np.ascontiguousarray(down[:, rows]))
+
+        self.shared = SharedExpert(run, *expert(slice(half)))
+        self.routed = RoutedExpert(run, *expert(slice(half, None)))
         self.o_proj, self.attention_norm, self.ffn_norm = put(o_proj), put(attention_norm), put(ffn_norm)
         self.attention_hc, self.ffn_hc, self.head_hc = connection(24, 3), connection(24, 3), connection(4, 1)
         self.residual = seeded(tokens, 4, hidden, dtype=bfloat16)
@@ -107,8 +130,7 @@ class Block:
         residual, post, comb, x = run(
             nvkern.mhc_fused_post_pre, y, self.residual, post, comb, *self.ffn_hc, self.ffn_norm
         )
-        y = run(nvkern.scaled_mm, *self.shared.down_operands(run, x), constant_b=True)
-        y = run(nvkern.scaled_addmm, y, *self.routed.down_operands(run, x, self.prob), constant_b=True)
+        y = self.routed.add_to(run, self.shared.forward(run, x), x, self.prob)
         residual = run(nvkern.mhc_post, y, residual, post, comb)
         return run(nvkern.hc_head, residual, *self.head_hc, 1e-6, 1e-6)
 
@@ -195,7 +217,8 @@ def _values(step: Step, result: Any) -> tuple[np.ndarray, ...]:
 def op_error(step: Step, on_host: Step) -> float:
     """The error of one op alone: its reference is given the very inputs that it had."""
     keywords = {name: to_host(value) for name, value in step.call.keywords.items()}
-    want = on_host.call.func(*to_host(step.call.args), **keywords)
+    given = zip(to_host(step.call.args), on_host.call.args, strict=True)
+    want = on_host.call.func(*(twin if isinstance(arg, PackedWeight) else arg for arg, twin in given), **keywords)
     pairs = zip(_values(step, to_host(step.result)), _values(step, want), strict=True)
     return float(np.max([relative_error(*pair) for pair in pairs]))
 
@@ -285,9 +308,12 @@ def run_on_gpu(weights: Weights, tokens: int, on_host: Trace) -> bool:
     return is_same and all(error < TOLERANCE for error in errors)
 
 
-def compile_kernels() -> bool:
+def compile_kernels(ops: list[str]) -> bool:
+    """`linear` has many formats, so it is compiled only for calls like the block's."""
     print("Compiling the kernels for sm_90a (H100).", flush=True)
-    return subprocess.run([sys.executable, "-m", "nvkern", "warmup", "--arch", "sm_90a"]).returncode == 0
+    choices = [op for op in ops if op != "linear"], ["linear", "--format", "int4+swiglu", "--shape", "8,4096,4096"]
+    command = [sys.executable, "-m", "nvkern", "warmup", "--arch", "sm_90a", "--op"]
+    return all(subprocess.run(command + each).returncode == 0 for each in choices)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -313,9 +339,10 @@ def main(arguments: list[str] | None = None) -> int:
         is_right = run_on_gpu(weights, args.tokens, on_host)
         print("All results are right." if is_right else f"FAILED: the bits differ, or an error is over {TOLERANCE}.")
         return int(not is_right)
-    print(f"No GPU in use: {reason}.\nRan on NumPy: {', '.join(dict.fromkeys(step.name for step in on_host))}.")
+    ops = list(dict.fromkeys(step.name for step in on_host))
+    print(f"No GPU in use: {reason}.\nRan on NumPy: {', '.join(ops)}.")
     print(f"Error of the MLP against unquantised float64: {quantisation_loss(on_host, weights, block.prob):.1e}")
-    has_compiled = compile_kernels()
+    has_compiled = compile_kernels(ops)
     print(f"The kernels {'compiled' if has_compiled else 'DID NOT compile'}. None of them ran, so there are no times.")
     return int(not has_compiled)
 

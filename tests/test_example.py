@@ -44,7 +44,9 @@ def test_the_two_experts_add_up_to_llamas_mlp(layer):
     results = {step.name: step.result for step in trace}
     want = mlp(torch.from_numpy(results["mhc_fused_post_pre"][3].astype(np.float32))).detach().numpy()
     error = ffn_block.relative_error(results["scaled_addmm"], want)
-    assert error < 0.07  # four roundings to e4m3, each of about 2.7%, add in squares
+    # Errors add in squares. One expert has four roundings to e4m3, of about 2.7% each. The other has two of those, and
+    # two to INT4, of about 10.5%.
+    assert error < 1.25 * np.sqrt((6 * 0.027**2 + 2 * 0.105**2) / 2)
     assert ffn_block.quantisation_loss(trace, layer, block.prob) == pytest.approx(error, rel=1e-3)
 
 
@@ -58,11 +60,11 @@ def test_an_ops_error_shows_a_wrong_result(layer):
 @pytest.mark.parametrize("compiles", [True, False])
 def test_without_a_gpu_it_says_that_no_kernel_ran(layer, tmp_path, monkeypatch, capsys, compiles):
     monkeypatch.setattr(ffn_block, "why_no_gpu", lambda: "there is none")
-    monkeypatch.setattr(ffn_block, "compile_kernels", lambda: compiles)
+    monkeypatch.setattr(ffn_block, "compile_kernels", lambda ops: compiles)
     assert ffn_block.main(["--weights", str(save(tmp_path, l0=layer))]) == (not compiles)
     printed = capsys.readouterr().out
     assert "None of them ran" in printed
-    for name in "quantize", "swiglu", "MxFp8MarlinLinear", "scaled_addmm", "mhc_pre", "mhc_post", "tgv_gemm":
+    for name in "quantize", "linear", "swiglu", "MxFp8MarlinLinear", "scaled_addmm", "mhc_pre", "mhc_post", "tgv_gemm":
         assert name in printed
 
 
