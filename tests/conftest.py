@@ -47,7 +47,8 @@ def pytest_sessionstart(session):
         with sm_80_paths():
             portable = get_device(0).gpu
         gpus = (get_device(0).gpu, portable)
-        compile_missing(program_of(each, gpu) for gpu in gpus for op in OPS.values() for each in variants_of(op, gpu))
+        ops = [op for op in OPS.values() if op.name != "linear"]  # its tests use few of its many kernels
+        compile_missing(program_of(each, gpu) for gpu in gpus for op in ops for each in variants_of(op, gpu))
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ _GEMM_SIZES = [
 _ROW_SIZES = [(1, 4096), (16, 7168), (256, 4096), (8192, 7168)]
 # The other formats of these ops are planned as those of `scaled_mm`, or as bf16 is.
 _FORMATS = {"scaled_addmm": ("fp8_128x128", "fp8_row"), "tgv_gemm": ("bf16", "mxfp8", "mxfp4", "nvfp4")}
-_FORMATS["linear"] = ("bf16", "fp8_row+fp8")
+_FORMATS["linear"] = ("int4", "int4+swiglu", "nvfp4", "fp8_128x128", "fp8_128x128+fp8")
 
 
 def _weight_calls():

@@ -18,8 +18,9 @@ __global__ void __launch_bounds__(T::THREADS, 256 / T::THREADS) gemm_tiled(const
   griddep_launch_dependents();
   if (tile.token >= p.m) return;
 
-  Loader<T> loader(p, tile, memory);
+  prefetch_terms<T, Terms>(p, tile);
+  Loader<T, Terms::GATED * STRIP_ROWS> loader(p, tile, memory);
   typename T::Sums sums = {};
-  multiply_tile(tile, loader, sums);
-  store_tile<T, Terms>(p, tile, sums, reinterpret_cast<float*>(memory));
+  multiply_tile(p, tile, loader, sums);
+  TileStore<T, Terms>{p, tile, reinterpret_cast<float*>(memory)}.run(sums);
 }

@@ -14,13 +14,19 @@ struct Bf16 {
     return pair;
   }
 
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+  }
+
   // sm_80 has no bf16 mul, so it takes an fma that adds -0. That changes nothing, not even the sign of a zero.
   static DEVICE u32 multiply(u32 a, u32 b) {
     u32 product;
 #if NVKERN_LEVEL >= 90
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
 #else
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+    product = fma(a, b, 0x80008000);
 #endif
     return product;
   }
@@ -41,6 +47,12 @@ struct Fp16 {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
     return pair;
+  }
+
+  static DEVICE u32 fma(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
   }
 
   static DEVICE u32 multiply(u32 a, u32 b) {

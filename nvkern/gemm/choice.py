@@ -74,7 +74,7 @@ def candidates(problem: Problem, gpu: Gpu, among: Widths | None = None) -> Itera
     else:
         table = sm80.table(problem.format)
         is_useful = (table.planes == 1) | (table.blocks(problem.m, problem.n) <= 4 * gpu.sms)
-        table = table.where(is_useful & table.suits(problem))
+        table = table.where(is_useful & table.suits(problem, gpu))
         costs = cost.tiled_us(problem, gpu, table, cost.fitted())
     if not len(costs):
         raise ValueError(f"M and N are {problem.m} and {problem.n}, which make too many tiles; split the product")
@@ -84,8 +84,9 @@ def candidates(problem: Problem, gpu: Gpu, among: Widths | None = None) -> Itera
 
 
 def _smalls(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
-    if problem.m <= _SMALL_TOKENS[gpu.has_wgmma] and not problem.batch_invariant:
-        choices = small.choices(problem, gpu)
+    is_offered = problem.m <= _SMALL_TOKENS[gpu.has_wgmma] and not problem.batch_invariant
+    for strips in small.strip_counts(problem.format, problem.kind.terms) if is_offered else ():
+        choices = small.choices(problem, gpu, strips)
         costs = cost.small_us(problem, gpu, Small(*np.array(choices).T), cost.fitted())
         if tiling.decodes(problem.format) and problem.m <= _DECODE_TOKENS:
             costs *= _DECODE_HANDICAP
@@ -95,18 +96,21 @@ def _smalls(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
 
 def _named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
     if config.get("kernel") == "small":
-        few = None if p.batch_invariant else small.named(p, gpu, config)
+        few = None if p.batch_invariant else small.named(Problem.of(p), gpu, config)
         return few.plan(p, gpu) if few else None
     if not gpu.has_wgmma:
-        tile = sm80.named(Problem.of(p), config) if config.get("kernel") == "tiled" else None
+        tile = sm80.named(Problem.of(p), gpu, config) if config.get("kernel") == "tiled" else None
         return tile.plan(p, gpu) if tile else None
     return sm90_choice.named(p, gpu, config)
 
 
-def variants(formats: Iterable[Format], gpu: Gpu) -> Iterator[Variant]:
+def variants(formats: Iterable[Format], gpu: Gpu, adds: bool = False, gated: bool = False) -> Iterator[Variant]:
     yield sm80.EMPTY_KERNEL
     for form in formats:
-        yield from (small.kernel(form, groups, Terms.usual(form)) for groups in (1, 2))
-        yield from passes.variants(form)
-        tiled = (each.kernel(form, Terms.usual(form)) for each in sm80.tiles(form))
-        yield from sm90_choice.variants(form) if gpu.has_wgmma else tiled
+        terms = Terms.usual(form, adds, gated)
+        yield from small.variants(form, terms)
+        yield from passes.variants(form, gated)
+        if gpu.has_wgmma:
+            yield from (each for kind in sm90_choice.kinds(form, terms) for each in sm90_choice.variants(kind))
+        else:
+            yield from (each.kernel(form, terms) for each in sm80.tiles(form) if each.allows(terms))

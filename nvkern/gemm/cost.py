@@ -13,6 +13,7 @@ import numpy as np
 
 from nvkern.core.formats import ceil_div
 from nvkern.gemm import sm80, small
+from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.tiling import (
     MAX_STAGES,
     Kernel,
@@ -20,6 +21,7 @@ from nvkern.gemm.tiling import (
     Problem,
     Shape,
     Tiling,
+    depth_of,
     scale_span,
     stage_bytes,
     weight_step_bytes,
@@ -54,6 +56,7 @@ class Hardware(NamedTuple):
     sm_bytes_per_us: float  # that one SM can take in
     l2_byte_power_us: float  # see Loop.power_column_us
     softness: float  # two limits that are close make a step slower than either
+    deep_share: float  # what is left of a loop's fixed times where it takes two steps at once
 
 
 class Loop(NamedTuple):
@@ -101,6 +104,7 @@ class Small(NamedTuple):
     round_us: float  # a warp's K tile
     k_us: float  # an SM's time for 16 rows and 8 tokens
     second_group_k_us: float  # and for 8 more tokens
+    token_k_us: float  # to read one token, which all of a block's strips share
 
 
 class SmallBlock(NamedTuple):
@@ -211,18 +215,28 @@ def wgmma_us(p: Problem, gpu: Gpu, t: Tiling, rates: Rates) -> Any:
     blocks = shape.down * shape.across * shape.cluster * t.planes
     per_sm = np.ceil(blocks / (gpu.sms * _USABLE_SMS[t.blocks_per_sm - 1, shape.cluster - 1]) - 1e-9)
     waves = np.ceil(per_sm / t.blocks_per_sm)
-    stages = np.minimum(gpu.shared_bytes / t.blocks_per_sm / stage_bytes(p.format, t.swap, shape), MAX_STAGES)
+    depth = depth_of(p.format, t)
+    stages = depth * np.minimum(gpu.shared_bytes / t.blocks_per_sm / stage_bytes(p.format, t, shape), MAX_STAGES)
+    deep_share = np.where(depth == 2, hardware.deep_share, 1)
     step_us = _slowest(
         hardware.softness,
-        per_sm * shape.row_groups * (loop.busy_us + shape.multiplied * loop.busy_column_us),
+        per_sm * shape.row_groups * (loop.busy_us * deep_share + shape.multiplied * loop.busy_column_us),
         per_sm * (tile_n * weight_step_bytes(p.format) + tile_m * 128) / hardware.sm_bytes_per_us,
-        waves * (loop.latency_us + shape.multiplied * loop.latency_column_us) * epilogue.latency_share / t.turns,
+        waves
+        * (loop.latency_us * deep_share + shape.multiplied * loop.latency_column_us)
+        * epilogue.latency_share
+        / t.turns,
         waves * hardware.memory_latency_us / stages,
     )
     weight_bytes, token_bytes = 1.0 * p.n * p.steps * weight_step_bytes(p.format), 128.0 * p.m * p.steps
     pair_loss = cluster.shared_tokens_loss * shares_tokens * weight_bytes
     pair_loss += cluster.shared_weights_loss * shares_weights * token_bytes
-    sm_us = ceil_div(p.steps, t.splits * t.planes) * step_us * (1 + pair_loss / (weight_bytes + token_bytes))
+    sm_us = (
+        depth
+        * ceil_div(p.steps, depth * t.splits * t.planes)
+        * step_us
+        * (1 + pair_loss / (weight_bytes + token_bytes))
+    )
     column_us = epilogue.between_tiles_column_us + epilogue.between_tiles_byte_us * p.out_bytes
     sm_us += (waves - 1) * (epilogue.between_tiles_us + shape.width * column_us)
 
@@ -256,17 +270,19 @@ def wgmma_us(p: Problem, gpu: Gpu, t: Tiling, rates: Rates) -> Any:
 
 def small_us(p: Problem, gpu: Gpu, t: small.Small, rates: Rates) -> Any:
     form, block, has_two_groups = rates.small[p.format.family], rates.small_block, p.m > 8
-    tile_k, warps_per_sm = np.array([small.tile_k_and_warps(p.format, groups) for groups in (1, 2)])[
-        has_two_groups * 1
-    ].T
-    blocks = ceil_div(p.n, small.TILE_N) * ceil_div(p.m, 16) * t.splits
+    shapes = [[small.tile_k_and_warps(p.format, strips, groups) for groups in (1, 2)] for strips in (1, 2)]
+    tile_k, warps_per_sm = np.array(shapes)[t.strips - 1, has_two_groups * 1].T
+    blocks = ceil_div(p.n, STRIP_ROWS * t.strips) * ceil_div(p.m, 16) * t.splits
     per_sm = ceil_div(blocks, gpu.sms)
     resident = np.clip(warps_per_sm // t.warps, 1, per_sm)
     waves = ceil_div(per_sm, resident)
     rounds = ceil_div(ceil_div(p.k, tile_k), t.warps * t.splits)
     busy_us = _slowest(
         block.softness,
-        per_sm * p.k / t.splits * (form.k_us + form.second_group_k_us * has_two_groups),
+        per_sm
+        * p.k
+        / t.splits
+        * (t.strips * (form.k_us + form.second_group_k_us * has_two_groups) + form.token_k_us * np.minimum(p.m, 16)),
         waves * (block.block_us + rounds * form.round_us),
         1.0 * p.n * p.steps * weight_step_bytes(p.format) / (_bandwidth(gpu) * block.memory_share),
     )

@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from nvkern.core.formats import DType
+from nvkern.core.formats import ceil_div
 from nvkern.runtime.params import Address
 from nvkern.runtime.sources import template
 
@@ -42,9 +42,14 @@ PACKINGS = {
 }
 
 
+def divisor(value: int) -> dict[str, int]:
+    """As in gemm/scales.cuh."""
+    return {"value": value, "inverse": 2**62 // value + 1}
+
+
 @dataclass(frozen=True)
 class Records:
-    """A packed weight's scales, `[records along K][strips][strip_bytes]`, as in weights/records.cuh.
+    """A packed weight's scales, `[records along K][strips][strip_bytes]`, as in gemm/scales.cuh.
 
     A record of a 4-bit format has its rows in the order 0, 8, 1, 9..., so that one load has a thread's two.
     """
@@ -53,9 +58,11 @@ class Records:
     stride_bytes: int  # from a strip's record to its next along K
     strip_bytes: int
     block_k: int  # the values of a row that share a scale: 16, 32, 64 or a multiple of 128
-    dtype: DType
-    has_zeros: bool = False
-    rows_share: bool = False  # whether a record has one scale for all its rows
+
+    @property
+    def params(self) -> dict[str, Any]:
+        steps = divisor(ceil_div(self.block_k, STEP_K))
+        return {"data": self.data, "stride": self.stride_bytes, "steps": steps, "strip_bytes": self.strip_bytes}
 
     def from_row(self, row: int) -> "Records":
         return dataclasses.replace(self, data=self.data + row // STRIP_ROWS * self.strip_bytes)

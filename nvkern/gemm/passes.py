@@ -8,7 +8,6 @@ from nvkern.interop.view import Layout
 from nvkern.runtime.launch import MAX_GRID, Launch
 from nvkern.runtime.sources import Variant, variant
 
-SUM_KERNEL = variant("gemm/sum.cu", "gemm_sum")
 MAX_PLANES = 128
 MAX_SUMMED = 2**29  # outputs, which gemm/sum.cu counts in 32 bits
 
@@ -17,8 +16,12 @@ def _expand_kernel(form: Format) -> Variant:
     return variant("gemm/expand.cu", "gemm_expand", form.a, form.scale)
 
 
-def variants(form: Format) -> list[Variant]:
-    return [SUM_KERNEL, _expand_kernel(form)] if form.is_microscaled else [SUM_KERNEL]
+def _sum_kernel(gated: bool) -> Variant:
+    return variant("gemm/sum.cu", "gemm_sum", gated)
+
+
+def variants(form: Format, gated: bool) -> list[Variant]:
+    return [_sum_kernel(gated), *([_expand_kernel(form)] if form.is_microscaled else [])]
 
 
 @dataclasses.dataclass
@@ -48,4 +51,5 @@ class Passes:
             planes = p.scratch("planes")
             self.scratch[planes.array] = Layout.dense((count, p.m, round_up(p.n, 4)), DType.FP32)
             params = {"planes": planes, "epilogue": p.epilogue_params, "count": count, "m": p.m, "n": p.n}
-            self.add(Launch(SUM_KERNEL, (ceil_div(p.m * ceil_div(p.n, 4), 32), 1, 1), 128, params))
+            grid = (ceil_div(p.m * ceil_div(p.n // p.parts, 4), 32), 1, 1)
+            self.add(Launch(_sum_kernel(bool(p.gate)), grid, 128, params))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvkern.core.formats import DType, ceil_div, round_up
-from nvkern.gemm.packings import PACKINGS, Records
+from nvkern.gemm.packings import PACKINGS, Packing, Records
 from nvkern.interop.view import Layout
 from nvkern.runtime.params import Address, Scalar
 from nvkern.runtime.sources import template
@@ -14,12 +14,9 @@ from nvkern.runtime.sources import template
 MAX_SIZE = 2**30  # of M, N and K: the kernels count them, rounded up to a tile, in 32 bits
 CUT_ROWS = 128  # a product can be cut at any multiple, in every layout of its scales
 
-PACKED_ROWS = 16
-PACKED_BLOCK_BYTES = 528  # 16 rows of 32 weights, and their 16 scale codes
-
 # The traits in kernels_src/include
 ELEMENTS = {DType.BF16: "Bf16", DType.FP16: "Fp16", DType.E4M3: "E4m3", DType.E5M2: "E5m2", DType.FP4: "E2m1"}
-BITS = {"Bf16": 16, "Fp16": 16, "E4m3": 8, "E5m2": 8, "Packed": 8, "E2m1": 4}
+BITS = {"Bf16": 16, "Fp16": 16, "E4m3": 8, "E5m2": 8, "E2m1": 4}
 # gate * sigmoid(gate * (linear + cubic * gate^2)) * (up + shift)
 ACTIVATIONS = {
     "swiglu": {"linear": 1.0, "cubic": 0.0, "shift": 0.0},
@@ -42,23 +39,37 @@ class Format:
         return self.scale in ("MxScale", "NvScale")
 
     @property
+    def packing(self) -> Packing | None:
+        return PACKINGS.get(self.b)
+
+    @property
     def family(self) -> str:
         """Formats of one family have main loops that cost alike."""
         if self.is_microscaled:
             return "mxfp8" if BITS[self.b] == 8 else "fp4"
         if BITS[self.a] == 16:
-            return "packed" if self.b == "Packed" else "half"
+            return self.packing.family if self.packing else "half"
         return "fp8" if self.scale == "NoScale" else "blocks"
 
     @property
     def line_rows(self) -> int:
         """The weight rows that lie together in memory."""
-        return PACKED_ROWS if self.b == "Packed" else 1
+        return self.packing.line_rows if self.packing else 1
+
+    def line_bytes(self, k: Any) -> Any:
+        """Of a line of weights, for this many values along K."""
+        if not self.packing:
+            return k * BITS[self.b] // 8
+        return round_up(k, 256 // self.packing.bits) * self.packing.step_bytes // 64
+
+    @property
+    def record_bytes(self) -> int:
+        return self.packing.record_bytes if self.packing else 0
 
 
 _QUANTISED = ("E4m3", "E5m2", "E2m1")
 DENSE_FORMATS = (Format("Bf16", "Bf16"), Format("Fp16", "Fp16"))
-LAYER_FORMATS = (Format("Bf16", "Packed"), Format("Fp16", "Packed"))
+LAYER_FORMATS = (Format("Bf16", "Mxfp8"), Format("Fp16", "Mxfp8"))
 PACKED_FORMATS = tuple(Format(half, name) for half in ("Bf16", "Fp16") for name in PACKINGS)
 FP8_FORMATS = (
     Format("E4m3", "E4m3"),
@@ -128,7 +139,7 @@ class Scales:
 
 @dataclass(frozen=True)
 class Operand:
-    """Rows that run along K, each aligned to 16 bytes. A Packed operand's rows are its strips."""
+    """Rows that run along K, each aligned to 16 bytes. A packed weight's are its lines."""
 
     data: Address
     stride_bytes: int
@@ -141,7 +152,8 @@ class Operand:
 
     def from_row(self, row: int, line_rows: int = 1) -> "Operand":
         data = self.data + row // line_rows * self.stride_bytes
-        return Operand(data, self.stride_bytes, self.scales and self.scales.from_row(row))
+        scales, records = self.scales and self.scales.from_row(row), self.records and self.records.from_row(row)
+        return Operand(data, self.stride_bytes, scales, records)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -202,6 +214,35 @@ class Gate:
     up_row: int  # a multiple of 16
     limit: Scalar | None = None
 
+    @property
+    def params(self) -> dict[str, Any]:
+        return {"up_row": self.up_row, "limit": self.limit or math.inf, **ACTIVATIONS[self.activation]}
+
+
+@dataclass(frozen=True)
+class Ids:
+    """The groups of unsorted rows, as in gemm/groups.cuh. A row whose group does not exist is left as it is."""
+
+    data: Address  # contiguous, one for each row of the output
+    dtype: DType  # int32 or int64
+    first: int  # the id of group 0
+    repeats: int = 1  # each row of `a`, and of its scales, serves this many adjacent rows of the output
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A stack of weights, of which each row of the output meets one. `b`, `scale_n` and `bias` are the first's."""
+
+    count: int
+    rows_apart: int  # from one weight's first row to the next's. With a gate or a packed weight, a multiple of 16
+    # From one weight's to the next's. A packed weight's records follow from `rows_apart`.
+    scales_bytes: int = 0
+    scale_n_bytes: int = 0
+    bias_bytes: int = 0
+    # One of these says which rows a group has: the table of gemm/groups.cuh, for rows that are sorted; or their ids.
+    tiles: Address | None = None
+    ids: Ids | None = None
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -209,33 +250,34 @@ class Terms:
 
     scale_m: bool = True
     scale_n: bool = True
-    addend: bool = True  # and alpha
+    addend: bool = True  # and, with any out_type, alpha
     out_type: DType | None = None
     bias_type: DType | None = None
+    gated: bool = False
 
     @staticmethod
-    def usual(form: Format) -> "Terms":
+    def usual(form: Format, adds: bool = False, gated: bool = False) -> "Terms":
         """What the ops ask of this format. A kernel without the others is quicker."""
-        if form.scale == "Fp32Scale":
-            return Terms(scale_m=False, scale_n=False)
         if BITS[form.a] < 16:
-            return Terms()
+            return Terms(form.scale != "Fp32Scale", form.scale != "Fp32Scale", gated=gated)
         half = DType.BF16 if form.a == "Bf16" else DType.FP16
-        is_dense = form.a == form.b
-        return Terms(is_dense, not is_dense, False, half, half if is_dense else DType.FP32)
+        if form.packing or adds or gated:
+            return Terms(False, bool(form.packing and form.packing.has_factors), True, half, None, gated)
+        return Terms(True, False, False, half, half)
 
     def cover(self, p: "Product") -> bool:
         return (
             (self.scale_m or not p.scale_m)
             and (self.scale_n or not p.scale_n)
-            and (self.addend or not (p.addend or p.alpha))
+            and (self.addend or not p.addend)
+            and (not p.alpha or (self.addend and self.out_type is None))
             and self.out_type in (None, p.out.dtype)
             and (not p.bias or self.bias_type in (None, p.bias.dtype))
         )
 
     def __str__(self) -> str:
         types = (dtype.name if dtype else "ANY_TYPE" for dtype in (self.out_type, self.bias_type))
-        return template("Terms", self.scale_m, self.scale_n, self.addend, *types)
+        return template("Terms", self.scale_m, self.scale_n, self.addend, *types, *[True] * self.gated)
 
 
 @dataclass(frozen=True)
@@ -257,22 +299,24 @@ class Product:
     bias: Vector | None = None
     addend: Matrix | None = None
     alpha: Scalar | None = None
-    beta: Scalar | None = None  # it comes with the addend
+    beta: Scalar | None = None  # None is 1
     constant_b: bool = False  # whether B and its scales are complete before the kernel ahead of this product starts
     fast_accumulation: bool = False
     batch_invariant: bool = False
     gate: Gate | None = None  # it comes before the addend. `n` counts weight rows, and the output has half as many
+    groups: Groups | None = None  # `constant_b` then also covers their table or ids. There is no addend
 
     def without_operands(self) -> "Product":
         """The same epilogue on a sum of zero, reading neither the operands nor their scales."""
         return dataclasses.replace(self, k=0, format=DENSE_FORMATS[0], scale_m=None, scale_n=None)
 
     def from_corner(self, row: int, column: int) -> "Product":
-        """The part that makes `out[row:, column:]`. Both are multiples of CUT_ROWS."""
+        """The part past this many tokens and weight rows. Both are multiples of CUT_ROWS."""
+        n, column = self.n - column, column // self.parts
         return dataclasses.replace(
             self,
             m=self.m - row,
-            n=self.n - column,
+            n=n,
             a=self.a.from_row(row),
             b=self.b.from_row(column, self.format.line_rows),
             out=self.out.from_corner(row, column),
@@ -288,8 +332,23 @@ class Product:
 
     @property
     def terms(self) -> Terms:
-        usual = Terms.usual(self.format)
-        return usual if usual.cover(self) else Terms()
+        usual = (Terms.usual(self.format, adds, bool(self.gate)) for adds in (False, True))
+        return next((each for each in usual if each.cover(self)), Terms(gated=bool(self.gate)))
+
+    @property
+    def parts(self) -> int:
+        """The weight rows of one output."""
+        return 2 if self.gate else 1
+
+    @property
+    def b_params(self) -> dict[str, Any]:
+        factors = {"factors": self.scale_n.params} if self.b.records and self.scale_n else {}
+        return self.b.params | {"records": self.b.records.params | factors if self.b.records else {}}
+
+    @property
+    def gate_params(self) -> dict[str, Any]:
+        """All of the epilogue that a kernel needs if it only leaves planes of sums."""
+        return {"gate": self.gate.params} if self.gate else {}
 
     def has_aligned_rows(self, size_bytes: int) -> bool:
         return all(matrix.alignment % size_bytes == 0 for matrix in (self.out, self.addend) if matrix)
@@ -306,7 +365,8 @@ class Product:
             "addend": self.addend and self.addend.data,
             "addend_stride": self.addend and self.addend.stride_bytes,
             "alpha": self.alpha or 1.0,
-            "beta": self.beta if self.addend else -0.0,
+            "beta": self.beta or 1.0 if self.addend else -0.0,
+            **self.gate_params,
         }
 
 

@@ -11,8 +11,9 @@ import numpy as np
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
+from nvkern.gemm.packings import STEP_K, STRIP_ROWS
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED, Passes
-from nvkern.gemm.product import BITS, DENSE_FORMATS, PACKED_BLOCK_BYTES, Format, Product, Terms
+from nvkern.gemm.product import BITS, DENSE_FORMATS, Format, Product, Terms
 from nvkern.gemm.tiling import Problem
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import MAX_GRID, Launch
@@ -63,16 +64,21 @@ class Tile(NamedTuple):
         of_token, of_weights = self.line_bytes(form)
         tokens = self.tokens * (of_token + 4 * (form.scale == "Fp32Scale"))
         weights = self.weight_rows // form.line_rows * (of_weights + 4 * (form.scale != "NoScale"))
+        weights += self.weight_rows // STRIP_ROWS * self.step_k // STEP_K * form.record_bytes
         return round_up(tokens, 128) + round_up(weights, 128)
 
     def stages(self, form: Format, gpu: Gpu) -> Any:
         return np.minimum(gpu.shared_bytes_each(self.blocks_per_sm) // self.stage_bytes(form), _MAX_STAGES)
 
-    def suits(self, p: Problem) -> Any:
+    def allows(self, terms: Terms) -> Any:
+        return self.strips >= 1 + terms.gated
+
+    def suits(self, p: Problem, gpu: Gpu) -> Any:
         can_sum = (self.planes <= ceil_div(p.k, self.step_k)) & (p.m * round_up(p.n, 4) < MAX_SUMMED)
         keeps_order = self.planes * self.warps_k == 1  # all such tiles give the same bits
         fits_grid = ceil_div(p.m, self.tokens << _MAX_BAND_LOG2) <= MAX_GRID[1]
-        return fits_grid & (keeps_order if p.batch_invariant else (self.planes == 1) | can_sum)
+        exists = self.allows(p.kind.terms) & (self.stages(p.format, gpu) >= 2)
+        return exists & fits_grid & (keeps_order if p.batch_invariant else (self.planes == 1) | can_sum)
 
     def where(self, mask: np.ndarray) -> "Tile":
         return Tile(*(field[mask] for field in self))
@@ -91,12 +97,17 @@ class Tile(NamedTuple):
         tiles_m, stages = ceil_div(p.m, self.tokens), int(self.stages(form, gpu))
         band_log2 = sum(tiles_m > 1 << log2 for log2 in range(_MAX_BAND_LOG2))
         params = {
-            **({"a": p.a.params, "b": p.b.params} if p.k else {}),
-            **({"planes": p.scratch("planes")} if self.planes > 1 else {"epilogue": p.epilogue_params}),
+            **({"a": p.a.params, "b": p.b_params} if p.k else {}),
+            **(
+                {"planes": p.scratch("planes"), "epilogue": p.gate_params}
+                if self.planes > 1
+                else {"epilogue": p.epilogue_params}
+            ),
             "m": p.m,
             "n": p.n,
             "a_chunks": _line_bytes(form, round_up(p.k, 32) if form.is_microscaled else p.k)[0] // 16,
             "b_chunks": _line_bytes(form, p.k)[1] // 16,
+            "steps_of_64": ceil_div(p.k, STEP_K),
             "steps": steps,
             "longer_splits": longer_splits,
             "band_log2": band_log2,
@@ -112,8 +123,7 @@ class Tile(NamedTuple):
 
 
 def _line_bytes(form: Format, k: Any) -> tuple[Any, Any]:
-    of_weights = k // 32 * PACKED_BLOCK_BYTES if form.b == "Packed" else k * BITS[form.b] // 8
-    return k * (2 if form.is_microscaled else BITS[form.a] // 8), of_weights
+    return k * (2 if form.is_microscaled else BITS[form.a] // 8), form.line_bytes(k)
 
 
 EMPTY_TILE = Tile(4, 8, 2, 2, 1, 32)  # for K = 0, on any GPU
@@ -122,13 +132,13 @@ EMPTY_KERNEL = EMPTY_TILE.kernel(DENSE_FORMATS[0], Terms())
 # Each is a cubin. Where weights are decoded, one warp has all of a tile's tokens, and so decodes them once.
 _TILES = {
     "half": [
-        (4, 8, 4, 2, 1, 32), (4, 10, 4, 2, 1, 32), (4, 6, 4, 2, 1, 32), (4, 8, 2, 4, 1, 32), (4, 8, 2, 2, 1, 32),
-        (4, 10, 2, 2, 2, 64), (4, 8, 2, 2, 2, 64), (4, 6, 2, 2, 2, 64), (4, 4, 2, 2, 2, 64), (4, 4, 2, 4, 1, 64),
-        (4, 4, 1, 4, 2, 64), (4, 6, 1, 2, 4, 128), (4, 4, 1, 2, 4, 128), (2, 4, 2, 2, 1, 64), (2, 6, 2, 1, 4, 128),
-        (2, 4, 2, 1, 4, 128), (2, 4, 1, 2, 4, 128), (2, 4, 1, 1, 4, 128), (1, 4, 4, 1, 1, 64),
+        (4, 8, 4, 2, 1, 64), (4, 10, 4, 2, 1, 32), (4, 6, 4, 2, 1, 64), (4, 8, 2, 2, 1, 64), (4, 6, 2, 2, 1, 64),
+        (4, 4, 2, 2, 1, 64), (4, 10, 2, 2, 2, 64), (4, 8, 2, 2, 2, 64), (4, 6, 2, 2, 2, 64), (4, 4, 2, 2, 2, 64),
+        (4, 6, 1, 2, 4, 128), (4, 4, 1, 2, 4, 128), (2, 4, 2, 2, 1, 64), (2, 6, 2, 1, 4, 128), (2, 4, 2, 1, 4, 128),
+        (2, 4, 1, 2, 4, 128), (2, 4, 1, 1, 4, 128), (1, 4, 4, 1, 1, 64),
     ],
     "packed": [
-        (2, 16, 8, 1, 1, 64), (2, 12, 8, 1, 1, 64), (4, 8, 4, 1, 1, 64), (2, 16, 4, 1, 1, 32), (2, 16, 4, 1, 2, 64),
+        (2, 16, 8, 1, 1, 64), (2, 12, 8, 1, 1, 64), (4, 8, 4, 1, 1, 64), (2, 16, 4, 1, 1, 64), (2, 16, 4, 1, 2, 64),
         (2, 12, 4, 1, 2, 64), (2, 10, 4, 1, 2, 64), (2, 8, 4, 1, 1, 64), (2, 8, 4, 1, 2, 128), (2, 6, 4, 1, 2, 128),
         (2, 4, 4, 1, 2, 128), (2, 4, 4, 1, 1, 64), (2, 12, 2, 1, 4, 128), (2, 8, 2, 1, 4, 128), (2, 6, 2, 1, 4, 128),
         (2, 4, 2, 1, 4, 256), (2, 4, 2, 1, 2, 128), (2, 4, 1, 1, 8, 256), (1, 4, 4, 1, 1, 128),
@@ -142,7 +152,9 @@ _TILES = {
 
 
 def tiles(form: Format) -> list[Tile]:
-    return [Tile(*each) for each in _TILES["micro" if form.is_microscaled else form.family]]
+    return [
+        Tile(*each) for each in _TILES["micro" if form.is_microscaled else "packed" if form.packing else form.family]
+    ]
 
 
 @functools.cache
@@ -151,9 +163,9 @@ def table(form: Format) -> Tile:
     return Tile(*np.array([each._replace(planes=planes) for each in tiles(form) for planes in _PLANES]).T)
 
 
-def named(p: Problem, config: Mapping[str, Any]) -> Tile | None:
+def named(p: Problem, gpu: Gpu, config: Mapping[str, Any]) -> Tile | None:
     fields: list[Any] = [config.get(name) for name in Tile._fields]
     if len(config) != len(fields) + 1 or any(type(value) is not int for value in fields):
         return None
     t = Tile(*fields)
-    return t if t._replace(planes=1) in tiles(p.format) and 1 <= t.planes <= MAX_PLANES and t.suits(p) else None
+    return t if t._replace(planes=1) in tiles(p.format) and 1 <= t.planes <= MAX_PLANES and t.suits(p, gpu) else None

@@ -5,8 +5,9 @@ from typing import Any
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
+from nvkern.gemm.packings import STEP_K, STRIP_ROWS, divisor
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import BITS, PACKED_BLOCK_BYTES, Matrix, Product
+from nvkern.gemm.product import BITS, Matrix, Product
 from nvkern.gemm.tiling import (
     MAX_STAGES,
     Kernel,
@@ -15,6 +16,7 @@ from nvkern.gemm.tiling import (
     Shape,
     Tiling,
     decodes,
+    depth_of,
     grain_of,
     scale_span,
     stage_bytes,
@@ -53,7 +55,15 @@ def kernel(kind: Kind, t: Tiling) -> Variant:
     scale = form.scale
     if (span := scale_span(kind, t.swap, width)) > 1:
         scale = template("Fp32SpanScale", span)
-    tile = template("Tile", "Bf16" if form.is_microscaled else form.a, form.b, scale, width, bool(t.swap))
+    tile = template(
+        "Tile",
+        "Bf16" if form.is_microscaled else form.a,
+        form.b,
+        scale,
+        width,
+        bool(t.swap),
+        *[2] * (depth_of(form, t) - 1),
+    )
     scheduler = "SplitK" if t.kernel is Kernel.SPLIT_K else "Persistent"
     loader = "TwinTmaLoader" if form.scale == "NoScale" else "TmaLoader"
     loop = _main_loop(kind, t, width)
@@ -88,12 +98,16 @@ def plan(p: Product, gpu: Gpu, t: Tiling, tail: Tiling | None = None) -> Plan:
 
 
 def _launch(p: Product, gpu: Gpu, t: Tiling, *, b_is_ready: bool, is_independent: bool) -> Launch:
-    kind, shape, all_steps = Kind.of(p), Shape.of(p.format, t, p.m, p.n), ceil_div(p.k, step_k(p.format))
+    kind, shape, all_steps = (
+        Kind.of(p),
+        Shape.of(p.format, t, p.m, p.n),
+        ceil_div(p.k, step_k(p.format) * depth_of(p.format, t)),
+    )
     shared_bytes, units = gpu.shared_bytes_each(t.blocks_per_sm), shape.down * shape.across
     steps, longer_splits = divmod(all_steps, t.splits * t.planes)
     params = _operands(p, t, shape) | {
         "epilogue": p.epilogue_params,
-        "cluster": _divisor(shape.cluster),
+        "cluster": divisor(shape.cluster),
         "m": p.m,
         "n": p.n,
         "tile_rows": shape.rows,
@@ -106,13 +120,13 @@ def _launch(p: Product, gpu: Gpu, t: Tiling, *, b_is_ready: bool, is_independent
         "prefetch": WithPdl(0 if b_is_ready else _PREFETCH_STEPS),
         "independent": is_independent,
     }
-    params["stage_bytes"] = stage_bytes(p.format, t.swap, shape)
+    params["stage_bytes"] = stage_bytes(p.format, t, shape)
     room, each_stage = shared_bytes - _BARRIER_BYTES, params["stage_bytes"] + stage_scale_bytes(kind, t.swap, shape)
     buffers = 0
     if t.kernel is Kernel.SPLIT_K:
         params["order"], buffers = _order(shape, 0), _sum_buffers(p, t, shape, is_uneven=longer_splits > 0)
         if t.planes > 1:
-            params |= {"planes": p.scratch("planes"), "epilogue": {}}
+            params |= {"planes": p.scratch("planes"), "epilogue": p.gate_params}
         clusters = units
     else:
         # Blocks with the same weights should be neighbours: they then fetch them from device memory together.
@@ -121,7 +135,7 @@ def _launch(p: Product, gpu: Gpu, t: Tiling, *, b_is_ready: bool, is_independent
         # No more blocks than the number of waves needs: the idle SMs' power goes to the clock.
         clusters = ceil_div(units, ceil_div(units, max(gpu.sms // shape.cluster, 1)))
     if t.kernel is Kernel.PERSISTENT:
-        subtiles = ceil_div(shape.width * p.out.dtype.itemsize, 128)
+        subtiles = ceil_div(shape.width * p.out.dtype.itemsize, 128 * p.parts)
         # Two, and as many more as cost the ring no stage.
         buffers = min(2 + (room - 2 * BUFFER_BYTES) % each_stage // BUFFER_BYTES, subtiles)
         params["pace"] = steps // (subtiles + 1)
@@ -155,11 +169,12 @@ def _subtiles(p: Product, t: Tiling, shape: Shape, matrix: Matrix) -> dict[str, 
     itemsize = matrix.dtype.itemsize
 
     def of(columns: int) -> TensorMap:
-        box = (columns, 64) if t.swap else (64, columns)
-        return TensorMap(matrix.data, itemsize, (p.m, p.n), matrix.stride_bytes, box, box[1] * itemsize == 128)
+        box = (columns, 64 // p.parts) if t.swap else (64, columns // p.parts)
+        swizzled = box[1] * itemsize == 128 or bool(t.swap and p.gate)
+        return TensorMap(matrix.data, itemsize, (p.m, p.n // p.parts), matrix.stride_bytes, box, swizzled)
 
-    rest = shape.columns % (128 // itemsize)
-    return {"whole": of(128 // itemsize), "last": of(rest) if rest else None}
+    whole = 128 // itemsize * p.parts
+    return {"whole": of(whole), "last": of(shape.columns % whole) if shape.columns % whole else None}
 
 
 def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
@@ -169,13 +184,7 @@ def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
     weight_box = shape.tile_n // 2 if t.multicast and not shares_tokens else shape.tile_n
     token_bytes = 2 * round_up(p.k, 32) if p.format.is_microscaled else p.k * BITS[p.format.a] // 8
     a = _boxes(TensorMap(p.a.data, 1, (p.m, token_bytes), p.a.stride_bytes, (token_box, 128), swizzled=True))
-    if p.format.b == "Packed":
-        sizes = (p.n // p.format.line_rows, p.k // 32 * PACKED_BLOCK_BYTES // 8)
-        box = (weight_box // p.format.line_rows, 2 * PACKED_BLOCK_BYTES // 8)
-        b = _boxes(TensorMap(p.b.data, 8, sizes, p.b.stride_bytes, box, swizzled=False))
-    else:
-        sizes, box = (p.n, p.k * BITS[p.format.b] // 8), (weight_box, step_k(p.format) * BITS[p.format.b] // 8)
-        b = _boxes(TensorMap(p.b.data, 1, sizes, p.b.stride_bytes, box, swizzled=not decodes(p.format)))
+    b = _boxes(_weights(p, weight_box, step_k(p.format) * depth_of(p.format, t)))
     return {
         "a": a,
         "b": b,
@@ -183,7 +192,36 @@ def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
         "b_has_whole": b["whole"] is not None,
         "a_scales": p.a.params["scales"],
         "b_scales": p.b.params["scales"],
+        **_records(p, t),
     }
+
+
+def _records(p: Product, t: Tiling) -> dict[str, Any]:
+    """A box has one step's records for a tile's strips, or with a gate for half of them."""
+    if not (records := p.b.records):
+        return {}
+    last_row = p.gate.up_row + p.n // 2 if p.gate else p.n
+    sizes = ceil_div(p.k, max(records.block_k, STEP_K)), ceil_div(last_row, STRIP_ROWS) * records.strip_bytes // 8
+    rows = depth_of(p.format, t) if records.block_k <= STEP_K else 1
+    row_bytes = t.tile_n // p.parts // STRIP_ROWS * records.strip_bytes
+    return {
+        "records": p.b_params["records"],
+        "record_map": TensorMap(records.data, 8, sizes, records.stride_bytes, (rows, row_bytes // 8), swizzled=False),
+        "record_bytes": rows * row_bytes,
+        "next_record": (rows - 1) * row_bytes,
+    }
+
+
+def _weights(p: Product, box_rows: int, box_k: int) -> TensorMap:
+    form, line_rows = p.format, p.format.line_rows
+    itemsize = 8 if line_rows > 1 else 1  # a strip's step has more bytes than a box may count
+    sizes = ceil_div(p.n, line_rows), form.line_bytes(p.k) // itemsize
+    box = box_rows // line_rows, form.line_bytes(box_k) // itemsize
+    whole = TensorMap(p.b.data, itemsize, sizes, p.b.stride_bytes, box, line_rows == 1 and not form.is_microscaled)
+    if not p.gate:
+        return whole
+    run = (STRIP_ROWS if form.packing else 8) // line_rows
+    return dataclasses.replace(whole, run=run, apart=p.gate.up_row // line_rows)
 
 
 def _boxes(matrix: TensorMap) -> dict[str, TensorMap | None]:
@@ -193,15 +231,11 @@ def _boxes(matrix: TensorMap) -> dict[str, TensorMap | None]:
     return {"whole": matrix if whole else None, "last": last if rest else None}
 
 
-def _divisor(value: int) -> dict[str, int]:
-    return {"value": value, "inverse": 2**62 // value + 1}
-
-
 def _order(shape: Shape, height_log2: int) -> dict[str, Any]:
     full_bands, last_height = divmod(shape.down, 1 << height_log2)
     return {
-        "band_units": _divisor(shape.across << height_log2),
-        "last_height": _divisor(max(last_height, 1)),
+        "band_units": divisor(shape.across << height_log2),
+        "last_height": divisor(max(last_height, 1)),
         "height_log2": height_log2,
         "full_bands": full_bands,
         "units": shape.down * shape.across,

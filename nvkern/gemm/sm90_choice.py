@@ -18,7 +18,7 @@ _USUAL_COUNTS = (1, 4, 16, 48, 128, 512, 2048, 8192)  # of tokens
 _LEAST_TAIL_WIDTH = 192  # of the tiles before a tail
 # Blocks that leave room for a second are often placed two on one SM while another has none. Only a kernel shorter than
 # this gains more from the room than it then loses. One that decodes its weights loses most.
-_SHORT_US = {"half": 12, "fp8": 12, "blocks": 12, "packed": 7.5, "mxfp8": 0, "fp4": 0}
+_SHORT_US, _SHORT_PACKED_US = 12, 7.5
 
 
 def widths(kind: Kind) -> Widths:
@@ -26,36 +26,46 @@ def widths(kind: Kind) -> Widths:
     form = kind.format
     if form.is_microscaled:
         return Widths((32, 64, 112, 144), (), (), (112, 192, 256))
-    if form.b == "Packed":
+    if form.packing:
         return Widths((16, 32, 48, 64, 96, 128, 160, 192), (), (), tuple(range(96, 257, 32)))
     if "E5m2" in (form.a, form.b):
         return Widths((16, 64), (), (128, 256), (160,))
+    if kind.terms.gated and form.scale == "Fp32Scale":
+        return Widths(
+            (16, 32, 48, 96), (32,), (64, 96, 128, 160, 192, 256) if kind.shares_scales else (64, 128, 256), (96,)
+        )
     if kind.shares_scales:
         return Widths((16, 32, 48, 96), (32, 48), (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256), ())
     if form.scale == "Fp32Scale":
         return Widths((16, 32, 48, 96), (32,), (80, 128, 176, 256), (80, 176))  # 144 and 160 spill registers
+    if kind.terms.gated:
+        return Widths((16, 32, 64, 96, 128), (32,), (64, 128, 192, 256), tuple(range(96, 257, 32)))
     if BITS[form.a] == 8:
         return Widths((16, 32, 48, 64, 128), (16, 32, 48), (80, 192, 224, 256), tuple(range(64, 257, 32)))
     return Widths((16, 32, 64, 96, 128, 160), (32, 48, 64), (80, 160, 192, 256), tuple(range(96, 257, 32)))
 
 
-def kinds(form: Format) -> list[Kind]:
+def kinds(form: Format, terms: Terms) -> list[Kind]:
     """Those that the ops ask for."""
-    usual = Kind(form, Terms.usual(form))
+    usual = Kind(form, terms)
     if form.scale == "Fp32Scale":
-        return [usual, usual._replace(shares_scales=True)]
-    return [usual, usual._replace(is_fast=True)] if tiling.step_k(form) == 128 else [usual]
+        alignments = (True, False) if terms.gated else (True,)
+        return [usual, *(usual._replace(shares_scales=True, is_aligned=each) for each in alignments)]
+    return [usual, usual._replace(is_fast=True)] if tiling.step_k(form) == 128 and not terms.gated else [usual]
 
 
 @functools.cache
-def variants(form: Format) -> list[Variant]:
-    gemms = (sm90.kernel(kind, each) for kind in kinds(form) for each in tiling.table(form, widths(kind)).rows())
-    return list(dict.fromkeys(gemms))
+def variants(kind: Kind) -> list[Variant]:
+    table = tiling.table(kind.format, widths(kind))
+    table = table.where(np.broadcast_to(kind.allows(table), table.kernel.shape))
+    _, firsts = np.unique([table.kernel, table.swap, tiling.width_of(kind.format, table)], return_index=True, axis=1)
+    return [sm90.kernel(kind, table.row(index)) for index in firsts]
 
 
 def costed(problem: Problem, gpu: Gpu, among: Widths) -> tuple[Tiling, np.ndarray]:
     """The tilings that can run the problem, and their costs. Small tiles and splits only serve to fill the GPU."""
-    table = tiling.table(problem.format, among)
+    form = problem.format
+    table = tiling.table(form, among)
     blocks = ceil_div(problem.m, table.tile_m) * ceil_div(problem.n, table.tile_n) * table.splits * table.planes
     is_whole = (table.kernel == Kernel.PERSISTENT) | (
         (table.tile_n == tiling.TILE_ROWS) & (table.splits * table.planes == 1)
@@ -66,15 +76,15 @@ def costed(problem: Problem, gpu: Gpu, among: Widths) -> tuple[Tiling, np.ndarra
     is_wanted = is_useful & problem.suits(table)
     table, blocks = table.where(is_wanted), blocks[is_wanted]
     costs = cost.wgmma_us(problem, gpu, table, cost.fitted())
-    is_short = costs < _SHORT_US[problem.format.family]
+    is_short = costs < (_SHORT_PACKED_US if form.packing else 0 if form.is_microscaled else _SHORT_US)
     is_safe = (table.blocks_per_sm == 1) | (blocks > gpu.sms) | is_short
     return table.where(is_safe), costs[is_safe]
 
 
 def _fixed_order(problem: Problem) -> int:
     """The `sum_order` of a batch-invariant product. It is the same for every token count, output and Hopper GPU."""
-    form = problem.format
-    return _best_order(Kind(form, Terms.usual(form), problem.kind.shares_scales), problem.n, problem.k)
+    terms = Terms.usual(problem.format, gated=problem.kind.terms.gated)
+    return _best_order(problem.kind._replace(terms=terms), problem.n, problem.k)
 
 
 @functools.lru_cache(1024)

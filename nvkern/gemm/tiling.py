@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvkern.core.formats import ceil_div, round_up
+from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED
-from nvkern.gemm.product import BITS, FP8_FORMATS, PACKED_BLOCK_BYTES, Format, Product, Terms
+from nvkern.gemm.product import BITS, FP8_FORMATS, Format, Product, Terms
 
 TILE_ROWS = 128  # wgmma's rows in a whole tile: 64 for each consumer
 MAX_STAGES = 16  # as in gemm/sm90/pipeline.cuh
@@ -88,16 +89,21 @@ _NAMED = {
 
 def decodes(form: Format) -> bool:
     """Whether the weights are decoded in the main loop. An earlier launch expands microscaled tokens to bf16."""
-    return form.b == "Packed" or form.is_microscaled
+    return bool(form.packing) or form.is_microscaled
 
 
 def step_k(form: Format) -> int:
     return 64 if decodes(form) or BITS[form.a] == 16 else 128
 
 
+def depth_of(form: Format, t: Tiling) -> Any:
+    """How many steps the kernel takes at a time. A strip of MXFP8 would make too long a box."""
+    return 1 + (t.kernel == Kernel.SPLIT_K) * (bool(form.packing) and form.b != "Mxfp8")
+
+
 def weight_step_bytes(form: Format) -> int:
-    """Of one row in one step."""
-    return 2 * PACKED_BLOCK_BYTES // form.line_rows if form.b == "Packed" else step_k(form) * BITS[form.b] // 8
+    """Of one row in one step, with room for its packed scales."""
+    return form.line_bytes(step_k(form)) // form.line_rows + form.record_bytes // STRIP_ROWS
 
 
 class Kind(NamedTuple):
@@ -107,6 +113,7 @@ class Kind(NamedTuple):
     terms: Terms
     shares_scales: bool = False  # whether each 128 weight rows have one fp32 scale, which saves an instruction a sum
     is_fast: bool = False  # whether FP8 sums may stay in the tensor cores
+    is_aligned: bool = True  # whether a gate's up rows start where such a scale does
 
     @staticmethod
     def of(p: Product) -> "Kind":
@@ -114,7 +121,19 @@ class Kind(NamedTuple):
         is_fast = (
             p.fast_accumulation and not p.batch_invariant and p.format in FP8_FORMATS and p.format.scale == "NoScale"
         )
-        return Kind(p.format, p.terms, shares_scales, is_fast)
+        is_aligned = not (shares_scales and p.gate and p.gate.up_row % 128)
+        return Kind(p.format, p.terms, shares_scales, is_fast, is_aligned)
+
+    def allows(self, t: Tiling) -> Any:
+        """Whether its kernel exists for a tiling that `is_legal` for the format."""
+        if not self.terms.gated:
+            return True
+        # A tile has whole strips of gate rows and of up rows, and so has each half of one that is promoted by halves.
+        width = width_of(self.format, t)
+        has_halves = self.promotes(t.kernel) & (width > 192)
+        return (t.tile_n % 32 == 0) & (
+            (t.kernel != Kernel.PERSISTENT) | (width % (32 << has_halves * self.shares_scales) == 0)
+        )
 
     def promotes(self, kernel: Any) -> Any:
         """Whether FP8 sums move to fp32 after each step. Only the large tiles gain from fast accumulation."""
@@ -137,7 +156,9 @@ class Problem(NamedTuple):
     @staticmethod
     def of(p: Product) -> "Problem":
         itemsize, bias = p.out.dtype.itemsize, p.bias
-        by_tma = p.has_aligned_rows(16) and itemsize > 1 and p.n * itemsize % 16 == 0
+        by_tma = (
+            p.has_aligned_rows(16) and (itemsize == 2 or (itemsize > 2 and not p.gate)) and p.n * itemsize % 16 == 0
+        )
         paired = not bias or (bias.stride_bytes == bias.dtype.itemsize == 2 and bias.alignment % 4 == 0)
         out_bytes = itemsize * (2 if p.addend else 1)
         return Problem(Kind.of(p), p.m, p.n, p.k, out_bytes, p.constant_b, by_tma, paired, p.batch_invariant)
@@ -156,7 +177,8 @@ class Problem(NamedTuple):
         # The scheduler counts the tiles of a band in 32 bits.
         has_few_tiles = ceil_div(self.m, t.tile_m) * ceil_div(self.n, t.tile_n) < 2**27
         can_sum = (t.planes == 1) | (self.m * round_up(self.n, 4) < MAX_SUMMED)
-        return can_store & has_few_tiles & can_sum & (t.splits * t.planes * t.turns <= self.steps)
+        has_steps = t.splits * t.planes * t.turns <= ceil_div(self.steps, depth_of(self.format, t))
+        return self.kind.allows(t) & can_store & has_few_tiles & can_sum & has_steps
 
 
 def trims(form: Format, t: Tiling) -> Any:
@@ -226,14 +248,15 @@ def _larger(a: Any, b: Any) -> Any:
 
 def scale_span(kind: Kind, swap: Any, width: Any) -> Any:
     """How many of a tile's columns the kernel takes to share an fp32 scale: 1, 16 or 128."""
-    is_aligned = (width % 128 == 0) | (128 % width == 0)
+    is_aligned = ((width % 128 == 0) | (128 % width == 0)) & kind.is_aligned
     return 1 + kind.shares_scales * (1 - swap) * (15 + 112 * is_aligned)
 
 
-def stage_bytes(form: Format, swap: Any, shape: Shape) -> Any:
+def stage_bytes(form: Format, t: Tiling, shape: Shape) -> Any:
     """As in gemm/sm90/params.cuh."""
-    line_bytes = 128 + swap * (weight_step_bytes(form) - 128)
-    return 128 * shape.width + round_up(64 * shape.row_groups * line_bytes, 1024)
+    depth, row_bytes = depth_of(form, t), 128 + t.swap * (form.line_bytes(step_k(form)) // form.line_rows - 128)
+    records = 2 * round_up(4 * depth * form.record_bytes, 128)
+    return depth * 128 * shape.width + round_up(depth * 64 * shape.row_groups * row_bytes + records, 1024)
 
 
 def stage_scale_bytes(kind: Kind, swap: Any, shape: Shape) -> Any:
@@ -272,9 +295,12 @@ def is_legal(form: Format, t: Tiling) -> bool:
             and t.multicast != Multicast.COLUMNS
         )
     most = 128 if step_k(form) == 128 else 208 if decodes(form) else 256  # that fit the registers
+    if depth_of(form, t) == t.turns == 2:
+        most = 160  # each consumer needs two stages
     return (
         t.turns in (1, 2)
-        and rows in range(max(form.line_rows, 8), TILE_ROWS // t.turns + 1, max(form.line_rows, 8))
+        and rows
+        in range(STRIP_ROWS if form.packing else 8, TILE_ROWS // t.turns + 1, STRIP_ROWS if form.packing else 8)
         and columns in range(16, most + 1, 16)
         and width <= most
         and 1 <= t.splits <= MAX_CLUSTER

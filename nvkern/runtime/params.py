@@ -46,7 +46,11 @@ class TensorMap:
     shape: tuple[int, int]
     stride_bytes: int
     box: tuple[int, int]
-    swizzled: bool  # the 128-byte swizzle
+    swizzled: bool  # over a box's row, of 64 or 128 bytes
+    # With a run, the matrix takes that many rows from `data` and from `apart` rows further, in turn. A box has whole
+    # turns, and its place counts them.
+    run: int = 0
+    apart: int = 0
 
 
 @dataclass(frozen=True)

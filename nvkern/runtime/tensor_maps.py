@@ -21,18 +21,18 @@ _encode_tiled_at = functools.cache(
         ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32, *[ctypes.c_void_p] * 5, *[ctypes.c_int] * 4
     )
 )
-_SIZES = struct.Struct("=2QQ2I2I")  # those arrays: the shape, the stride, the box and the steps within it
+_SIZES = struct.Struct("=4Q3Q4I4I")  # those arrays: the shape, the stride, the box and the steps within it
 _ELEMENTS = {
     size: int(getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}")) for size in (1, 2, 4, 8)
 }
 _ENUMS = {
-    is_swizzled: (
+    swizzle_bytes: (
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if is_swizzled else 'NONE'}")),
+        int(getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{name}")),
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
-    for is_swizzled in (False, True)
+    for swizzle_bytes, name in ((0, "NONE"), (64, "64B"), (128, "128B"))
 }
 
 
@@ -49,7 +49,7 @@ class _Workspace(threading.local):
         buffer, offset = aligned_buffer(128 + _SIZES.size)
         memory = memoryview(buffer).cast("B")[offset:]
         self.map, self.sizes, self.address = memory[:128], memory[128:], ctypes.addressof(buffer) + offset
-        self.size_addresses = [self.address + 128 + offset for offset in (0, 16, 24, 32)]
+        self.size_addresses = [self.address + 128 + offset for offset in (0, 32, 56, 72)]
         self.descriptor = cuda.CUtensorMap(_ptr=self.address)
 
 
@@ -62,10 +62,15 @@ class _Descriptors(dict[int, bytes]):
     __slots__ = ("__weakref__", "_doing", "_offset_bytes", "_template")
 
     def __init__(self, encoder: int, doing: str, is_swizzled: bool, numbers: tuple) -> None:
-        self._offset_bytes, itemsize, rows, columns, stride_bytes, box_rows, box_columns = numbers
+        self._offset_bytes, itemsize, rows, columns, stride_bytes, box_rows, box_columns, run, apart = numbers
         self._doing, own = doing, _workspace
-        _SIZES.pack_into(own.sizes, 0, columns, rows, stride_bytes, box_columns, box_rows, 1, 1)
-        arguments = own.address, _ELEMENTS[itemsize], 2, _STAND_IN_ADDRESS, *own.size_addresses, *_ENUMS[is_swizzled]
+        if run:
+            shape, box = (columns, run, 2, rows // (2 * run)), (box_columns, run, 2, box_rows // (2 * run))
+        else:
+            shape, box = (columns, rows, 1, 1), (box_columns, box_rows, 1, 1)
+        _SIZES.pack_into(own.sizes, 0, *shape, stride_bytes, apart * stride_bytes, run * stride_bytes, *box, 1, 1, 1, 1)
+        enums = _ENUMS[is_swizzled * box_columns * itemsize]
+        arguments = own.address, _ELEMENTS[itemsize], 4 if run else 2, _STAND_IN_ADDRESS, *own.size_addresses, *enums
         check((_encode_tiled_at(encoder)(*arguments),), doing)
         self._template = own.map.tobytes()
 
@@ -87,7 +92,15 @@ def describer(matrix: TensorMap) -> Callable[[tracing.Numbers], Describe]:
     """For a matrix whose sizes may be traced. It and all that it gives need a current context."""
     doing = f"describe {matrix.data.array} to TMA"
     fixed = check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0), doing), doing, bool(matrix.swizzled)
-    sizes = matrix.data.offset_bytes, matrix.itemsize, *matrix.shape, matrix.stride_bytes, *matrix.box
+    sizes = (
+        matrix.data.offset_bytes,
+        matrix.itemsize,
+        *matrix.shape,
+        matrix.stride_bytes,
+        *matrix.box,
+        matrix.run,
+        matrix.apart,
+    )
     read = tracing.reader(*sizes)
     if tracing.varies(*sizes):
         return lambda numbers: _Descriptors(*fixed, read(numbers)).__getitem__

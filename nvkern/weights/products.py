@@ -5,7 +5,7 @@ from typing import NamedTuple
 from nvkern.core.formats import DType
 from nvkern.gemm import packings
 from nvkern.gemm.packings import PACKINGS, Records
-from nvkern.gemm.product import ELEMENTS, LAYER_FORMATS, Format, Operand, Scales, Vector
+from nvkern.gemm.product import ELEMENTS, Format, Operand, Scales, Vector
 from nvkern.runtime.params import Address
 from nvkern.weights.description import STRIP_ROWS, Description
 from nvkern.weights.formats import Codes
@@ -42,13 +42,9 @@ def decoded(weight: Description, tokens: DType, places: Places) -> Weights:
         trait = packings.int4(kind.has_zeros, weight.block_k, is_mixed=weight.scale_dtype is not tokens)
     if weight.sizes.records:
         strip_stride, record_stride = weight.record_strides
-        start, rows_share = places.codes + weight.offsets.records, kind.block_rows > 1
-        records = Records(
-            start, record_stride, strip_stride, weight.block_k, weight.stored_dtype, kind.has_zeros, rows_share
-        )
+        records = Records(places.codes + weight.offsets.records, record_stride, strip_stride, weight.block_k)
     packing = PACKINGS[trait]
     operand = Operand(places.codes, weight.strip_bytes * packing.line_rows // STRIP_ROWS, records=records)
-    trait = LAYER_FORMATS[0].b if trait == "Mxfp8" else trait
     return Weights(Format(ELEMENTS[tokens], trait), operand, places.factor_vector if packing.has_factors else None)
 
 

@@ -94,7 +94,7 @@ def test_the_largest_tiles_main_loop_has_few_instructions_an_mma(family, arch, m
 def plans_of(p):
     """On a newer GPU's own code paths, these check the FP8 mma."""
     tiles = [t._replace(planes=planes) for t in sm80.tiles(p.format) for planes in (1, 3)]
-    return {t: t.plan(p, get_device(0).gpu) for t in tiles if t.suits(tiling.Problem.of(p))}
+    return {t: t.plan(p, get_device(0).gpu) for t in tiles if t.suits(tiling.Problem.of(p), get_device(0).gpu)}
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)

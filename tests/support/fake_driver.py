@@ -404,11 +404,11 @@ class FakeDriver:
             return int(cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT)
         if (
             destination % 64
-            or (rank, steps[:2], interleave) != (2, [1, 1], 0)
-            or (address | strides[0]) % 16
-            or strides[0] >= 2**40
-            or not all(0 < size <= 2**32 for size in shape[:2])
-            or not all(0 < size <= 256 for size in box[:2])
+            or (rank, steps[:rank], interleave) not in ((2, [1] * 2, 0), (4, [1] * 4, 0))
+            or address % 16
+            or any(stride % 16 or stride >= 2**40 for stride in strides[: rank - 1])
+            or not all(0 < size <= 2**32 for size in shape[:rank])
+            or not all(0 < size <= 256 for size in box[:rank])
         ):
             return int(cuda.CUresult.CUDA_ERROR_INVALID_VALUE)
         encoded = struct.pack(_MAP_FORMAT, address, *shape[:2], strides[0], *box[:2], element, *more)

@@ -17,7 +17,8 @@ def check_tensor_map(matrix):
     assert all(1 <= size <= 2**32 for size in matrix.shape)
     assert all(1 <= size <= 256 for size in matrix.box)
     assert matrix.stride_bytes % 16 == 0 and matrix.shape[1] * matrix.itemsize <= matrix.stride_bytes < 2**40
-    assert box_row_bytes % 16 == 0 and (box_row_bytes <= 128 or not matrix.swizzled)
+    assert box_row_bytes % 16 == 0 and (box_row_bytes in (64, 128) or not matrix.swizzled)
+    assert not matrix.run or matrix.shape[0] % (2 * matrix.run) == matrix.box[0] % (2 * matrix.run) == 0
 
 
 def check_launch(launch, gpu, op, arguments, scratch):

@@ -21,7 +21,7 @@ import torch
 from nvkern.core.formats import ceil_div
 from nvkern.core.plan import Plan
 from nvkern.gemm import choice, sm80, sm90, tiling
-from nvkern.gemm.product import PACKED_BLOCK_BYTES, Product
+from nvkern.gemm.product import Product
 from nvkern.gemm.small import Small
 from nvkern.gemm.tiling import Problem, Tiling
 from nvkern.runtime import compiler, stopwatch
@@ -33,6 +33,16 @@ from tools.bench import internals, layers
 from tools.bench.families import FAMILIES, Trial, trials
 
 _POOL_BYTES = 2**31
+_CELL_BYTES = 528  # of MXFP8
+# For a packed weight's codes and its records
+_PACKED_POOLS = {
+    "Mxfp8": ("Mxfp8", ""),
+    "Fp8": ("E4m3", ""),
+    "BlockFp8": ("E4m3", ""),
+    "Int4": ("E2m1", "Bf16"),
+    "Mxfp4": ("E2m1", "shifted"),
+    "Nvfp4": ("E2m1", "NvScale"),
+}
 _GRAPH_US, _REPLAYS = 250, 3
 _BEST, _AT_RANDOM = 16, 7  # tilings of a product, beside the best of each kernel
 
@@ -68,18 +78,21 @@ class Pools:
         if kind in ("Bf16", "E4m3"):
             values = torch.randn(count // 2 if kind == "Bf16" else count, dtype=torch.bfloat16, device="cuda")
             return values if kind == "Bf16" else values.to(torch.float8_e4m3fn)
-        if kind == "Packed":
-            blocks = self.of("E4m3")[: count - count % PACKED_BLOCK_BYTES].view(-1, PACKED_BLOCK_BYTES).clone()
+        if kind == "ones":
+            return torch.ones(2**20, device="cuda")
+        if kind == "Mxfp8":
+            blocks = self.of("E4m3")[: count - count % _CELL_BYTES].view(-1, _CELL_BYTES).clone()
             blocks[:, 512:].random_(251, 255)
             return blocks
         if kind == "Fp32Scale":
             return torch.rand(count // 16, device="cuda") / 16 + 1 / 32
-        codes = {"MxScale": (122, 126), "NvScale": (24, 48)}.get(kind, (0, 256))
+        codes = {"MxScale": (122, 126), "NvScale": (24, 48), "shifted": (251, 255)}.get(kind, (0, 256))
         return torch.randint(*codes, (count,), dtype=torch.uint8, device="cuda")
 
     def operands(self, p: Product) -> dict[str, int]:
         """The addresses for one more call. The tokens stay the same from call to call."""
-        scales = self.of(p.format.scale if p.format.is_microscaled else "Fp32Scale")
+        weights, of_scales = _PACKED_POOLS[p.format.b.partition("<")[0]] if p.format.packing else (p.format.b, "")
+        scales = self.of(of_scales or (p.format.scale if p.format.is_microscaled else "Fp32Scale"))
         weight_bytes, out_bytes = p.n // p.format.line_rows * p.b.stride_bytes, p.m * p.out.stride_bytes
         self.cursor += 1
 
@@ -89,10 +102,11 @@ class Pools:
 
         return {
             "a": self.of(p.format.a)[-2 * p.m * p.k :].data_ptr() // 256 * 256,
-            "b": place(self.of(p.format.b), weight_bytes, 16 * PACKED_BLOCK_BYTES),
+            "b": place(self.of(weights), weight_bytes, 16 * _CELL_BYTES),
             "a_scale": scales.data_ptr(),
             "b_scale": place(scales, p.n * p.k // 16 + 2**17),
             "vector": self.of("Fp32Scale").data_ptr(),
+            "factors": self.of("ones").data_ptr(),
             "bias": self.of("Bf16").data_ptr(),
             "addend": place(self.of("Bf16"), out_bytes),
             "out": place(self.of("out"), out_bytes),

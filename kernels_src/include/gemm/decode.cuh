@@ -20,15 +20,17 @@ DEVICE uint2 load_run(const void* runs, int i) {
   return static_cast<const uint2*>(runs)[i];
 }
 
-// An FP4 run as the Bf16 pairs of values (0, 4), (1, 5), (2, 6), (3, 7), times 2^-126 and the Bf16 pair `factor`. One
-// integer multiplication copies a nibble both to the sign bit and to the low end of the exponent.
+// Nibbles i and i + 4 as a Bf16 pair, times 2^-126. One integer multiplication copies a nibble both to the sign bit and
+// to the low end of the exponent.
+DEVICE u32 spread_e2m1(u32 word, int i) {
+  return (word >> i / 2 * 8 & 0x000F000F << i % 2 * 4) * (0x1040 >> i % 2 * 4) & 0x81C081C0;
+}
+
+// An FP4 run as the Bf16 pairs of values (0, 4), (1, 5), (2, 6), (3, 7), times 2^-126 and the Bf16 pair `factor`.
 DEVICE Words<4> fp4_to_bf16(u32 run, u32 factor) {
   Words<4> pairs;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const u32 nibbles = run >> i / 2 * 8 & 0x000F000F << i % 2 * 4;
-    pairs[i] = Bf16::multiply(nibbles * (0x1040 >> i % 2 * 4) & 0x81C081C0, factor);
-  }
+  for (int i = 0; i < 4; ++i) pairs[i] = Bf16::multiply(spread_e2m1(run, i), factor);
   return pairs;
 }
 

@@ -1,15 +1,37 @@
 // out[m, n] = alpha * scale_m[m] * scale_n[n] * sum + bias[n] + beta * addend[m, n], in fp32 with one rounding.
 // Any term but the sum may be absent; with no addend, beta is -0. Every GEMM's epilogue takes the same steps in the
 // same order, so equal sums give equal bits. The terms load in a step of their own, whose latency a kernel can hide.
+//
+// With a gate, the values of weight rows n and up_row + n make output n, between the bias and the addend.
 #pragma once
 #include "gemm/scales.cuh"
+#include "ptx/approx.cuh"
 
 enum ValueType { BF16, FP16, FP32, E4M3, E5M2, ANY_TYPE };
 
-struct Vector {
-  const u8* data;
-  int stride;  // in bytes; 0 gives one value for all
+// gate * sigmoid(gate * (linear + cubic * gate^2)) * (up + shift), after `limit` has bounded both.
+struct Gate {
+  int up_row;
+  float linear, cubic, shift, limit;
 };
+
+DEVICE float activate(const Gate& g, float gate, float up) {
+  gate = min_nan(gate, g.limit), up = max_nan(min_nan(up, g.limit), -g.limit);
+  const float exponent = gate * fmaf(fminf(gate * gate, 1e30f), -LOG2_E * g.cubic, -LOG2_E * g.linear);
+  return __fmul_rn(gate * rcp_approx(1.f + ex2_approx(exponent)), up + g.shift);
+}
+
+// A gated kernel takes the weight rows in an order of its own: RUN gate rows, their RUN up rows, and so on. These turn
+// a place in that order into the output's column and the weight's row. With RUN 0 there is no gate.
+template <int RUN>
+DEVICE int output_column(u32 place) {
+  return RUN ? place >> 1 & ~u32(RUN - 1) | place & u32(RUN - 1) : place;
+}
+
+template <int RUN>
+DEVICE int weight_row(const Gate& g, u32 place) {
+  return output_column<RUN>(place) + (place & RUN ? g.up_row : 0);
+}
 
 struct Epilogue {
   u8* out;
@@ -18,27 +40,27 @@ struct Epilogue {
   Vector scale_m, scale_n, bias;
   int out_type, bias_type;
   float alpha, beta;
+  Gate gate;
   int vectorized;  // whether N and the rows of out and addend allow loads and stores of four values
 };
 
-// The epilogue terms that a kernel is compiled with; the host chooses them. ADDEND covers alpha and beta too. OUT_TYPE
-// and BIAS_TYPE each fix a type at compile time, or are ANY_TYPE to read it from the Epilogue.
-template <bool SCALE_M, bool SCALE_N, bool ADDEND, int OUT_TYPE_, int BIAS_TYPE>
+// The epilogue terms that a kernel is compiled with; the host chooses them. OUT_TYPE and BIAS_TYPE each fix a type at
+// compile time, or are ANY_TYPE to read it from the Epilogue. ADDEND covers beta, and with any OUT_TYPE alpha too.
+template <bool SCALE_M, bool SCALE_N, bool ADDEND, int OUT_TYPE_, int BIAS_TYPE, bool GATED_ = false>
 struct Terms {
   static constexpr int OUT_TYPE = OUT_TYPE_;
+  static constexpr bool GATED = GATED_;
 
   // The same epilogue with constants in place of the other terms, so that the compiler leaves their code out.
   static DEVICE Epilogue only(Epilogue e) {
     if (!SCALE_M) e.scale_m = {};
     if (!SCALE_N) e.scale_n = {};
     if (!ADDEND) e.addend = nullptr, e.alpha = 1.f, e.beta = -0.f;
-    if (OUT_TYPE != ANY_TYPE) e.out_type = OUT_TYPE;
+    if (OUT_TYPE != ANY_TYPE) e.out_type = OUT_TYPE, e.alpha = 1.f;
     if (BIAS_TYPE != ANY_TYPE) e.bias_type = BIAS_TYPE;
     return e;
   }
 };
-
-DEVICE const u8* entry(const Vector& v, int i) { return v.data + i64(i) * v.stride; }
 
 DEVICE float load_scale(const Vector& v, int i) { return v.data ? *reinterpret_cast<const float*>(entry(v, i)) : 1.f; }
 
@@ -89,6 +111,16 @@ DEVICE ColumnTerms<COUNT> load_column_terms(const Epilogue& e, int n, int n_end)
   return terms;
 }
 
+// The same for the weight rows that make outputs n onwards, of `n_end`.
+template <int COUNT, int PARTS>
+DEVICE Array<ColumnTerms<COUNT>, PARTS> load_part_terms(const Epilogue& e, int n, int n_end) {
+  Array<ColumnTerms<COUNT>, PARTS> terms;
+#pragma unroll
+  for (int i = 0; i < PARTS; ++i)
+    terms[i] = load_column_terms<COUNT>(e, n + i * e.gate.up_row, n_end + i * e.gate.up_row);
+  return terms;
+}
+
 // One or four adjacent outputs of row m, with the terms that depend on the row: scale_m and the addend. The first
 // output must lie within the matrix. With a TYPE other than ANY_TYPE, the caller promises that the output has that type
 // and that `vectorized` holds.
@@ -118,8 +150,8 @@ struct Outputs {
     }
   }
 
-  DEVICE void store(const Epilogue& e, const ColumnTerms<COUNT>& columns, int m, int n, int n_end,
-                    const Floats<COUNT>& sums) const {
+  // The sums under their scales, plus their biases.
+  DEVICE Floats<4> values(const Epilogue& e, const ColumnTerms<COUNT>& columns, const Floats<COUNT>& sums) const {
     const RowFactor factor(e.alpha, scale);
     Floats<4> v{};
 #pragma unroll
@@ -127,6 +159,25 @@ struct Outputs {
       v[i] =
           fmaf(sums[i] * factor.rest, factor.main * columns.scales[i], bits_to_float(columns.biases[i], e.bias_type));
     }
+    return v;
+  }
+
+  static DEVICE Floats<4> activated(const Epilogue& e, const Floats<4>& gates, const Floats<4>& ups) {
+    Floats<4> v{};
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) v[i] = activate(e.gate, gates[i], ups[i]);
+    return v;
+  }
+
+  // From the sums of the outputs' weight rows: one part, or with a gate two.
+  template <int PARTS>
+  DEVICE void store(const Epilogue& e, const Array<ColumnTerms<COUNT>, PARTS>& columns, int m, int n, int n_end,
+                    const Array<Floats<COUNT>, PARTS>& sums) const {
+    const Floats<4> v = values(e, columns[0], sums[0]);
+    store(e, m, n, n_end, PARTS == 2 ? activated(e, v, values(e, columns[PARTS - 1], sums[PARTS - 1])) : v);
+  }
+
+  DEVICE void store(const Epilogue& e, int m, int n, int n_end, const Floats<4>& v) const {
     u8* row = e.out + i64(m) * e.out_stride;
     if (type(e) == BF16) {
       write<u16, uint2>(e, row, n, n_end, add_pairs<Bf16>(e, v));
@@ -175,7 +226,7 @@ struct Outputs {
   }
 };
 
-// Leaves four adjacent sums for gemm/sum.cu, which applies the epilogue.
+// Leaves four adjacent sums for gemm/sum.cu, which applies the epilogue. With a gate, the up rows' start at n_end / 2.
 DEVICE void store_in_plane(float* planes, int plane, int m_end, int n_end, int m, int n, const Floats<4>& sums) {
   const i64 quad = (i64(plane) * m_end + m) * ceil_div(n_end, 4) + n / 4;
   reinterpret_cast<float4*>(planes)[quad] = {sums[0], sums[1], sums[2], sums[3]};

@@ -46,10 +46,35 @@ struct Scales {
   int whole_words;  // how many of a row's first words are four adjacent, aligned bytes, and so take one load
 };
 
+struct Vector {
+  const u8* data;
+  int stride;  // in bytes; 0 gives one value for all
+};
+
+DEVICE const u8* entry(const Vector& v, int i) { return v.data + i64(i) * v.stride; }
+
+// A division instruction is some 25 others.
+struct Divisor {
+  int value;
+  i64 inverse;  // 2^62 / value + 1
+};
+
+DEVICE u32 operator/(u32 x, const Divisor& d) { return __umul64hi(u64(x) << 2, d.inverse); }
+
+// A packed weight's scales, [records along K][strips of 16 rows][strip_bytes]. Its trait knows what a record holds.
+struct Records {
+  const u8* data;
+  i64 stride;      // from a strip's record to its next along K
+  Divisor steps;   // of 64 values, that share a record
+  Vector factors;  // the epilogue's scale_n
+  int strip_bytes;
+};
+
 struct Matrix {
   const u8* data;
-  i64 stride;  // bytes between rows; for a Packed weight, between strips of 16 rows
+  i64 stride;  // bytes between rows, or between a packed weight's lines
   Scales scales;
+  Records records;
 };
 
 DEVICE const u8* scale_row(const Scales& s, int row) {

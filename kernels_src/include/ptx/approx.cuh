@@ -1,4 +1,4 @@
-// The special-function unit, one instruction each. Subnormal inputs and results count as zero.
+// Float arithmetic of one instruction each. The approximations count subnormal inputs and results as zero.
 #pragma once
 #include "base.cuh"
 
@@ -22,5 +22,18 @@ DEVICE float rcp_approx(float x) {
 DEVICE float sqrt_approx(float x) {
   float result;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+DEVICE float min_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+DEVICE float max_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
 }

@@ -10,26 +10,31 @@ struct alignas(128) TensorMap {
 
 DEVICE void prefetch_tensormap(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
+// An INTERLEAVED map has two more dimensions between x and y, which a box covers whole.
+#define TMA(INSTRUCTION, BEFORE, AFTER, ...)                                                                         \
+  if constexpr (INTERLEAVED) {                                                                                       \
+    asm volatile(INSTRUCTION ".4d" BEFORE "[%0, {%1, 0, 0, %2}]" AFTER ::"l"(&map), "r"(x), __VA_ARGS__ : "memory"); \
+  } else {                                                                                                           \
+    asm volatile(INSTRUCTION ".2d" BEFORE "[%0, {%1, %2}]" AFTER ::"l"(&map), "r"(x), __VA_ARGS__ : "memory");       \
+  }
+
+template <bool INTERLEAVED = false>
 DEVICE void tma_load(u32 destination, const TensorMap& map, int x, int y, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :
-               : "r"(destination), "l"(&map), "r"(x), "r"(y), "r"(barrier)
-               : "memory");
+  TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%3], ", ", [%4];", "r"(y),
+      "r"(destination), "r"(barrier))
 }
 
 // One load that lands at the same address, and counts on the same mbarrier, in both blocks of a cluster of two.
+template <bool INTERLEAVED = false>
 DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, int x, int y, u32 barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3}], [%4], %5;"
-      :
-      : "r"(destination), "l"(&map), "r"(x), "r"(y), "r"(barrier), "h"(u16(3))
-      : "memory");
+  TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%3], ",
+      ", [%4], %5;", "r"(y), "r"(destination), "r"(barrier), "h"(u16(3)))
 }
 
-DEVICE void tma_prefetch_l2(const TensorMap& map, int x, int y) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y) : "memory");
-}
+template <bool INTERLEAVED = false>
+DEVICE void tma_prefetch_l2(const TensorMap& map, int x,
+                            int y){TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", ";", "r"(y))}
+#undef TMA
 
 DEVICE void tma_store(const TensorMap& map, int x, int y, u32 source) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; cp.async.bulk.commit_group;"

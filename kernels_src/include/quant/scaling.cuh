@@ -1,23 +1,11 @@
 // The steps of quantisation: from values to their amax (largest magnitude), a scale and codes. Every rounding is an
 // explicit intrinsic, so that the compiler cannot fuse operations differently in two kernels.
 #pragma once
+#include "ptx/approx.cuh"
 #include "quant/spans.cuh"
 
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
 constexpr u32 NAN_BITS = 0x7FFFFFFF;
-
-// Unlike fmaxf and fminf, these keep a NaN.
-DEVICE float max_nan(float a, float b) {
-  float result;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
-
-DEVICE float min_nan(float a, float b) {
-  float result;
-  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
-  return result;
-}
 
 DEVICE float infinity_to_nan(float value) { return __fmaf_rn(value, 0.f, value); }
 

@@ -21,7 +21,7 @@ from nvkern.gemm.product import (
     ACTIVATIONS,
     DENSE_FORMATS,
     ELEMENTS,
-    LAYER_FORMATS,
+    PACKED_FORMATS,
     Format,
     Gate,
     Matrix,
@@ -232,8 +232,9 @@ def _reference(a: Arguments) -> tuple[np.ndarray]:
 
 
 def _variants(gpu: Gpu) -> Iterator[Variant]:
-    formats = DENSE_FORMATS + LAYER_FORMATS + (products.ROUNDED_BY_ROW, products.ROUNDED_BY_BLOCK)
-    return itertools.chain([GATHER_KERNEL], tokens.variants(), choice.variants(formats, gpu))
+    formats = DENSE_FORMATS + PACKED_FORMATS + (products.ROUNDED_BY_ROW, products.ROUNDED_BY_BLOCK)
+    gemms = (choice.variants(formats, gpu, *each) for each in ((False, False), (True, False), (True, True)))
+    return itertools.chain([GATHER_KERNEL], tokens.variants(), *gemms)
 
 
 def _operands(a: Arguments, generator: "np.random.Generator") -> dict[str, np.ndarray]:

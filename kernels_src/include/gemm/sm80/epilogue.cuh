@@ -36,48 +36,84 @@ struct Staging {
   }
 };
 
-template <int TYPE>
-DEVICE void store_four(const Epilogue& e, const ColumnTerms<4>& columns, int m, int n, int n_end,
-                       const Floats<4>& sums) {
-  Outputs<4, TYPE> outputs;
-  outputs.load(e, m, n, n_end);
-  outputs.store(e, columns, m, n, n_end, sums);
+// Asks for the terms of the tile's columns before the main loop, a sector a thread, so that its end need not wait.
+template <class T, class Terms>
+DEVICE void prefetch_terms(const Params& p, const Scheduler<T>& tile) {
+  const Epilogue e = Terms::only(p.epilogue);
+  if (const int place = tile.row + 8 * threadIdx.x; place < min(p.n, tile.row + T::Weights::ROWS)) {
+    const int row = weight_row<Terms::GATED * STRIP_ROWS>(e.gate, place);
+    if (e.scale_n.stride) prefetch_l1(entry(e.scale_n, row));
+    if (e.bias.data) prefetch_l1(entry(e.bias, row));
+  }
 }
 
 template <class T, class Terms>
-DEVICE void store_tile(const Params& p, const Scheduler<T>& tile, const typename T::Sums& sums, float* memory) {
+struct TileStore {
   using S = Staging<T>;
-  constexpr int QUADS = 4 * T::STRIPS, PASS_TOKENS = 32 * T::WARPS_K / QUADS;
-  constexpr int USUAL_TYPE = Terms::OUT_TYPE == ANY_TYPE ? BF16 : Terms::OUT_TYPE;
-  static_assert(32 % QUADS == 0);
+  static constexpr int PARTS = 1 + Terms::GATED;
+  static constexpr int QUADS = 4 * T::STRIPS / PARTS;  // of outputs, in a warp's tile
+  static constexpr int PASS_TOKENS = 32 * T::WARPS_K / QUADS, PASSES = ceil_div(S::TOKENS, PASS_TOKENS);
+  static_assert(32 % QUADS == 0 && T::STRIPS % PARTS == 0);
+
+  const Params& p;
+  const Scheduler<T>& tile;
+  float* memory;
   const Epilogue e = Terms::only(p.epilogue);
-  const u32 member = tile.warp_part * 32 + threadIdx.x % 32, quad = member % QUADS;
-  const int n = tile.row + tile.warp_row + 4 * quad, first_m = tile.token + tile.warp_token;
-  const int tokens = n < p.n ? min(p.m - first_m, 8 * T::GROUPS) : 0;
-  const float* staged =
-      static_cast<float*>(__builtin_assume_aligned(memory + tile.warp % S::TEAMS * S::WARP_FLOATS + 4 * quad, 16));
-  const ColumnTerms<4> columns = load_column_terms<4>(e, n, p.n);
+  const u32 member = tile.warp_part * 32 + threadIdx.x % 32, quad = member % QUADS, first_token = member / QUADS;
+  const int n = (tile.row + tile.warp_row) / PARTS + 4 * quad, n_end = u32(p.n) / PARTS;
+  const int first_m = tile.token + tile.warp_token, tokens = n < n_end ? min(p.m - first_m, 8 * T::GROUPS) : 0;
+  const Array<ColumnTerms<4>, PARTS> columns = load_part_terms<4, PARTS>(e, n, n_end);
+
+  DEVICE void run(const typename T::Sums& sums) const {
+    constexpr int USUAL_TYPE = Terms::OUT_TYPE == ANY_TYPE ? BF16 : Terms::OUT_TYPE;
 #pragma unroll 1
-  for (int i = member / QUADS; e.addend && quad % 4 == 0 && i < tokens; i += PASS_TOKENS) {
-    prefetch_l2(e.addend + i64(first_m + i) * e.addend_stride + (i64(n) << size_log2(e.out_type)));
+    for (int i = first_token; e.addend && quad % 4 == 0 && i < tokens; i += PASS_TOKENS) {
+      prefetch_l2(e.addend + i64(first_m + i) * e.addend_stride + (i64(n) << size_log2(e.out_type)));
+    }
+#pragma unroll 1
+    for (int round = 0; round < T::GROUPS / 2; ++round) {
+      S::write(memory + tile.warp * S::WARP_FLOATS, sums, round);
+      S::sync_team();
+      const int m = first_m + round * S::TOKENS, count = min(tokens - round * S::TOKENS, S::TOKENS);
+      if (!p.planes && e.vectorized && e.out_type == USUAL_TYPE && count == S::TOKENS && PASS_TOKENS <= S::TOKENS) {
+        constexpr int BATCH = PASSES < 4 ? PASSES : 4;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass += BATCH) store<USUAL_TYPE, BATCH>(m, first_token + pass * PASS_TOKENS);
+      } else {
+#pragma unroll 1
+        for (int i = first_token; i < count; i += PASS_TOKENS) store<ANY_TYPE, 1>(m, i);
+      }
+      S::sync_team();
+    }
   }
 
-#pragma unroll 1
-  for (int round = 0; round < T::GROUPS / 2; ++round) {
-    S::write(memory + tile.warp * S::WARP_FLOATS, sums, round);
-    S::sync_team();
-#pragma unroll 1
-    for (int i = member / QUADS; i < min(tokens - round * S::TOKENS, S::TOKENS); i += PASS_TOKENS) {
-      const int m = first_m + round * S::TOKENS + i;
-      const Floats<4> totals = S::total(staged + i * S::PITCH);
-      if (p.planes) {
-        store_in_plane(p.planes, blockIdx.z, p.m, p.n, m, n, totals);
-      } else if (e.vectorized && e.out_type == USUAL_TYPE) {
-        store_four<USUAL_TYPE>(e, columns, m, n, p.n, totals);
+ private:
+  // This thread's outputs of COUNT passes, whose loads all come before any store.
+  template <int TYPE, int COUNT>
+  DEVICE void store(int first_m, int token) const {
+    const int place = PARTS == 2 ? quad / 4 * 2 * STRIP_ROWS + quad % 4 * 4 : 4 * quad;
+    const float* staged = static_cast<float*>(
+        __builtin_assume_aligned(memory + tile.warp % S::TEAMS * S::WARP_FLOATS + token * S::PITCH + place, 16));
+    Outputs<4, TYPE> outputs[COUNT];
+    Array<Floats<4>, PARTS> totals[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      outputs[i].load(e, first_m + token + i * PASS_TOKENS, n, n_end);
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        totals[i][part] = S::total(staged + i * PASS_TOKENS * S::PITCH + part * STRIP_ROWS);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+      const int m = first_m + token + i * PASS_TOKENS;
+      if (TYPE != ANY_TYPE || !p.planes) {
+        outputs[i].store(e, columns, m, n, n_end, totals[i]);
       } else {
-        store_four<ANY_TYPE>(e, columns, m, n, p.n, totals);
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part) {
+          store_in_plane(p.planes, blockIdx.z, p.m, p.n, m, n + part * n_end, totals[i][part]);
+        }
       }
     }
-    S::sync_team();
   }
-}
+};

@@ -38,8 +38,60 @@ struct Slice {
   }
 };
 
-// Fetches a warp's slices from the stages, in order.
+// Decodes one of a warp's strips of microscaled weights. `block` counts the step's blocks of 32 along K.
 template <class T>
+struct RawStrip {
+  using Weights = typename T::Weights;
+  static constexpr float SUM_FACTOR = 1.f;
+
+  u32 row;  // the thread's upper one, in the tile
+
+  DEVICE void start(const Params&, u32 strip, int) { row = STRIP_ROWS * strip + threadIdx.x % 32 / 4; }
+
+  DEVICE Fragments decode(const Params&, const u8* weights, u32 step, u32 block, bool) const {
+    using B = typename T::B;
+    using Scale = typename T::Scale;
+    const u32 k = 32 * block + 8 * (threadIdx.x % 4);
+    const u8* codes = weights + Weights::SCALES_OFFSET + (step * T::STEP_K % Scale::WORD_K + k) / Scale::BLOCK_K;
+    const auto of_row = [&](int further) {
+      const u8* run = weights + Weights::at(threadIdx.x % 32 / 4, k * B::BITS / 8) +
+                      (row / 16 * 16 + further) * Weights::LINE_BYTES;
+      return decode_run<B, Scale>(load_run<B>(run, 0), codes[4 * (row + further)]);
+    };
+    return interleave_rows(of_row(0), of_row(8));
+  }
+};
+
+// The same for packed weights.
+template <class T>
+struct PackedStrip {
+  using B = typename T::B;
+  using Weights = typename T::Weights;
+  static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename T::A>;
+
+  StripReader<B, typename T::A, Weights::LINE_BYTES> reader;
+  typename decltype(reader)::Bits bits;
+  u32 strip;
+
+  // `first_row` is the strip's, in the whole weight.
+  DEVICE void start(const Params& p, u32 index, int first_row) {
+    strip = index, reader = {strip, threadIdx.x % 32};
+#pragma unroll
+    for (int i = 0; B::NORMALIZES && i < 2; ++i) {
+      reader.inverses[i] = inverse_factor(p.b.records, first_row + threadIdx.x % 32 / 4 + 8 * i);
+    }
+  }
+
+  DEVICE Fragments decode(const Params& p, const u8* weights, u32, u32 block, bool follows) {
+    const u8* record =
+        weights + Weights::SCALES_OFFSET + (block / 2 * Weights::ROWS / STRIP_ROWS + strip) * B::RECORD_BYTES;
+    bits = reader.fetch(p.b.records, weights, record, record, block, follows ? &bits : nullptr);
+    return reader.decode(p.b.records, bits, block);
+  }
+};
+
+// Fetches a warp's slices from the stages, in order.
+template <class T, int RUN>
 struct SliceReader {
   using Tokens = typename T::Tokens;
   using Weights = typename T::Weights;
@@ -47,11 +99,21 @@ struct SliceReader {
   static constexpr bool DECODES = T::B::BITS != T::A::BITS;
   static_assert(T::GROUPS % 2 == 0 && SLICES % 2 == 0);
 
+  using Strip = Choose<IS_PACKED<typename T::B>, PackedStrip<T>, RawStrip<T>>;
+
+  const Params& p;
   const Scheduler<T>& tile;
   const u32 lane = threadIdx.x % 32;
-  const Packed::LaneOffsets packed{Weights::at(tile.warp_row / 16, tile.warp_part* PART_K / 32 * Weights::BLOCK_BYTES),
-                                   lane};
+  Strip strips[T::STRIPS];
   Fragments decoded[T::STRIPS];  // two slices at a time
+
+  DEVICE SliceReader(const Params& p, const Scheduler<T>& tile) : p(p), tile(tile) {
+#pragma unroll
+    for (int i = 0; i < T::STRIPS; ++i) {
+      const int place = min(tile.row + tile.warp_row + STRIP_ROWS * i, u32(p.n - 1) / STRIP_ROWS * STRIP_ROWS);
+      strips[i].start(p, tile.warp_row / STRIP_ROWS + i, weight_row<RUN>(p.epilogue.gate, place));
+    }
+  }
 
   DEVICE Slice<T> read(const u8* stage, u32 step, int slice) {
     const u8* weights = stage + Tokens::BYTES;
@@ -62,7 +124,8 @@ struct SliceReader {
 #pragma unroll
     for (int i = 0; i < T::STRIPS; ++i) {
       if constexpr (DECODES) {
-        if (slice % 2 == 0) decoded[i] = decode(weights, step, i, slice / 2);
+        if (slice % 2 == 0)
+          decoded[i] = strips[i].decode(p, weights, step, tile.warp_part * (SLICES / 2) + slice / 2, slice % 4 == 2);
         read.strips[i] = decoded[i][slice % 2];
       } else {
         read.strips[i] = ldmatrix_x4(shared_address(weights) + first_strip + 16 * i * Weights::LINE_BYTES);
@@ -87,31 +150,14 @@ struct SliceReader {
     const u32* words = reinterpret_cast<const u32*>(panel + P::SCALES_OFFSET);
     return {words[row], words[row + apart]};
   }
-
-  // One of this warp's strips, for one of its blocks of 32 along K.
-  DEVICE Fragments decode(const u8* weights, u32 step, int strip, int block) const {
-    using B = typename T::B;
-    using Scale = typename T::Scale;
-    if constexpr (Weights::PACKED) {
-      return Packed::decode<typename T::A>(
-          Packed::load_shared(weights + Weights::at(strip, block * Weights::BLOCK_BYTES), packed));
-    } else {
-      const u32 k = tile.warp_part * PART_K + 32 * block + 8 * (lane % 4), first = tile.warp_row + lane / 4;
-      const u8* codes = weights + Weights::SCALES_OFFSET + (step * T::STEP_K % Scale::WORD_K + k) / Scale::BLOCK_K;
-      const auto row = [&](int further) {
-        const u8* run = weights + Weights::at(first, k * B::BITS / 8) + further * Weights::LINE_BYTES;
-        return decode_run<B, Scale>(load_run<B>(run, 0), codes[4 * (first + further)]);
-      };
-      return interleave_rows(row(16 * strip), row(16 * strip + 8));
-    }
-  }
 };
 
 // A step's last slice is multiplied after the barrier that ends the step, which hides the next step's first fetch.
-template <class T>
-DEVICE void multiply_tile(const Scheduler<T>& tile, Loader<T>& loader, typename T::Sums& sums) {
-  constexpr int SLICES = SliceReader<T>::SLICES;
-  SliceReader<T> reader{tile};
+template <class T, int RUN>
+DEVICE void multiply_tile(const Params& p, const Scheduler<T>& tile, Loader<T, RUN>& loader, typename T::Sums& sums) {
+  using Reader = SliceReader<T, RUN>;
+  constexpr int SLICES = Reader::SLICES;
+  Reader reader(p, tile);
   const u8* stage = loader.start();
   Slice<T> next = reader.read(stage, tile.first_step, 0);
 #pragma unroll 1
@@ -125,4 +171,8 @@ DEVICE void multiply_tile(const Scheduler<T>& tile, Loader<T>& loader, typename 
     }
   }
   loader.finish();
+#pragma unroll
+  for (int i = 0; i < 4 * T::GROUPS * T::STRIPS; ++i) {
+    sums[i / (4 * T::GROUPS)][i / 4 % T::GROUPS][i % 4] *= Reader::Strip::SUM_FACTOR;
+  }
 }

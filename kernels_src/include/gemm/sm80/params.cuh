@@ -3,7 +3,7 @@
 // The weights are mma's rows, in strips of 16, and the tokens its columns, in groups of 8.
 #pragma once
 #include "gemm/epilogue.cuh"
-#include "weights/mxfp8.cuh"
+#include "weights/reader.cuh"
 
 struct Params {
   Matrix a, b;
@@ -11,6 +11,7 @@ struct Params {
   float* planes;  // null, or where the sums go for gemm/sum.cu: [gridDim.z, m, n rounded up to 4]
   int m, n;
   int a_chunks, b_chunks;    // of 16 bytes, in a line of each operand
+  int steps_of_64;           // in all of K
   int steps, longer_splits;  // K steps of each plane; the first few planes have one more
   int band_log2;             // for reuse in L2, a band of 2^band_log2 token tiles runs on each weight tile in turn
   int stages;
@@ -18,19 +19,19 @@ struct Params {
 
 constexpr int MAX_STAGES = 6;
 
-// One step of one operand in shared memory, and then a word of scales for each row. A line is what is contiguous in
-// global memory: a row, or a strip of a Packed weight.
+// One step of one operand in shared memory. Then comes a word of scales for each row, or a packed weight's records.
 template <class Element_, class Scale_, int ROWS_, int STEP_K_>
 struct Panel {
   using Element = Element_;
   using Scale = Scale_;
   static constexpr int ROWS = ROWS_, STEP_K = STEP_K_;
-  static constexpr bool PACKED = SAME<Element, Packed>, SCALED = !SAME<Scale, NoScale>;
-  static constexpr int LINE_ROWS = PACKED ? Packed::ROWS : 1, LINES = ROWS / LINE_ROWS;
-  static constexpr int BLOCK_BYTES = PACKED ? Packed::BLOCK_BYTES : 32 * Element::BITS / 8;  // of 32 values a row
-  static constexpr int LINE_BYTES = STEP_K / 32 * BLOCK_BYTES;
+  static constexpr bool SCALED = !SAME<Scale, NoScale>;
+  static constexpr int LINE_ROWS = Lines<Element>::ROWS, LINES = ROWS / LINE_ROWS;
+  static constexpr int LINE_BYTES = Lines<Element>::STEP_BYTES * STEP_K / 64;
+  static constexpr int RECORD_BYTES = Lines<Element>::RECORD_BYTES, RECORDS = ROWS / STRIP_ROWS * STEP_K / 64;
   static constexpr int SCALES_OFFSET = LINES * LINE_BYTES;
-  static constexpr int BYTES = ceil_div(SCALES_OFFSET + SCALED * 4 * ROWS, 128) * 128;
+  static constexpr int BYTES = ceil_div(SCALES_OFFSET + SCALED * 4 * ROWS + RECORDS * RECORD_BYTES, 128) * 128;
+  static_assert(!RECORD_BYTES || STEP_K % 64 == 0);
   static_assert(!SCALED || Scale::WORD_K % STEP_K == 0);
 
   // The XOR puts one chunk of eight adjacent rows in different banks; or a pair of chunks of four rows, which is how
@@ -38,11 +39,12 @@ struct Panel {
   static DEVICE u32 at(u32 line, u32 offset) {
     constexpr int BYTES = LINE_BYTES < 128 ? LINE_BYTES : 128;
     constexpr int CHUNKS = Scale::MICRO && Element::BITS == 8 ? 2 : 1;
-    return line * LINE_BYTES + (PACKED ? offset : offset ^ line % (8 / CHUNKS) * BYTES / 128 * 16 * CHUNKS);
+    return line * LINE_BYTES + (LINE_ROWS > 1 ? offset : offset ^ line % (8 / CHUNKS) * BYTES / 128 * 16 * CHUNKS);
   }
 };
 
-// A warp has STRIPS by GROUPS of the tile, and one of WARPS_K equal parts of each step.
+// A warp has STRIPS by GROUPS of the tile, and one of WARPS_K equal parts of each step. With a gate, strips of gate
+// rows and of their up rows alternate.
 template <class A_, class B_, class Scale_, int STRIPS_, int GROUPS_, int WARPS_N_, int WARPS_M_, int WARPS_K_,
           int STEP_K_>
 struct Tile {

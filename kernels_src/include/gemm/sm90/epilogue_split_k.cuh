@@ -2,7 +2,7 @@
 //
 // Pairs of tokens are dealt to the blocks in turn. Each block sends its sums to the owner's buffers, or to the owner's
 // ring once that is idle. The owner adds them in rank order, so the bits never vary. One warp finishes a pair, four n a
-// lane.
+// lane. With a gate, the lanes with gate rows finish the pair's first token, and those with their up rows the second.
 #pragma once
 #include "gemm/sm90/pipeline.cuh"
 #include "ptx/wgmma.cuh"
@@ -15,6 +15,7 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   static constexpr int WARPS = CONSUMER_THREADS / 32;
   static constexpr int WARP_BYTES = 16 * 2 * 4, PAIR_BYTES = WARPS * WARP_BYTES;  // of one pair's sums
   static constexpr bool HAS_SPARE_REGISTERS = C::WIDTH < 48 || (BLOCKS_PER_SM == 1 && C::WIDTH <= 128);
+  static constexpr int RUN = C::LOADED_RUN;
   static_assert(C::SWAP);
 
   static DEVICE void init_barriers(const Ring<C>& ring, int warp) {
@@ -37,10 +38,10 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     const Epilogue e = C::Terms::only(p.epilogue);
     const int i = threadIdx.x;
     if constexpr (HAS_SPARE_REGISTERS) {
-      columns = load_column_terms<4>(e, first_n(), n_end());
+      columns = load_columns(e);
     } else if (const int n = tile.row + 4 * i; n < n_end()) {
-      if (e.scale_n.data && (e.scale_n.stride || i == 0)) prefetch_l1(entry(e.scale_n, n));
-      if (e.bias.data) prefetch_l1(entry(e.bias, n));
+      if (e.scale_n.data && (e.scale_n.stride || i == 0)) prefetch_l1(entry(e.scale_n, weight_row<RUN>(e.gate, n)));
+      if (e.bias.data) prefetch_l1(entry(e.bias, weight_row<RUN>(e.gate, n)));
     }
     if (const int m = tile.column + 8 * i; m < m_end() && e.scale_m.data && (e.scale_m.stride || i == 0)) {
       prefetch_l1(entry(e.scale_m, m));
@@ -48,7 +49,7 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     if (const int n = tile.row + i % 8 * 16; e.addend && n < n_end()) {
 #pragma unroll 1
       for (int j = i / 8, m; (m = token(j / 2) + j % 2) < m_end(); j += CONSUMER_THREADS / 8) {
-        prefetch_l2(e.addend + i64(m) * e.addend_stride + (i64(n) << size_log2(e.out_type)));
+        prefetch_l2(e.addend + i64(m) * e.addend_stride + (i64(output_column<RUN>(n)) << size_log2(e.out_type)));
       }
     }
   }
@@ -56,7 +57,7 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   DEVICE void finish(const typename C::Sums& sums, Cursor&) {
     const Epilogue e = C::Terms::only(p.epilogue);
     send(sums);
-    if (!HAS_SPARE_REGISTERS) columns = load_column_terms<4>(e, first_n(), n_end());
+    if (!HAS_SPARE_REGISTERS) columns = load_columns(e);
     // With two warps a scheduler, each instruction costs several clocks, so the usual outputs get loops of their own.
     if (e.vectorized && e.out_type == BF16 && !p.planes) {
       add_and_store<BF16>();
@@ -82,6 +83,12 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   DEVICE int first_n() const {
     const int lane = threadIdx.x % 32;
     return tile.row + lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
+  }
+
+  DEVICE ColumnTerms<4> load_columns(const Epilogue& e) const {
+    if (!C::GATED) return load_column_terms<4>(e, first_n(), n_end());
+    const int row = weight_row<RUN>(e.gate, min(first_n(), p.n - 4));
+    return load_column_terms<4>(e, row, row + 4);
   }
 
   // It holds [slot][rank][PAIR_BYTES], where the slot counts this block's pairs.
@@ -130,17 +137,20 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     const Epilogue e = C::Terms::only(p.epilogue);
     const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     const int n = first_n(), end = n < n_end() ? m_end() : 0, m_step = 2 * WARPS * splits();
+    const int column = output_column<RUN>(n), column_end = p.n >> C::GATED;
+    const bool is_up = n & RUN;
+    const u32 active = C::GATED ? __ballot_sync(~0u, n < n_end()) : 0;
     Outputs<4, TYPE> outputs[2] = {{1.f}, {1.f}};
     const auto load = [&](int m) {
       if (!e.addend && !e.scale_m.data) return;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (m + i < end) outputs[i].load(e, m + i, n, p.n);
+        if (m + i < end) outputs[i].load(e, m + i, column, column_end);
       }
     };
     const auto store = [&](const Outputs<4, TYPE>& loaded, int m, const Floats<4>& totals) {
-      if (TYPE != ANY_TYPE || !p.planes) return loaded.store(e, columns, m, n, p.n, totals);
-      store_in_plane(p.planes, blockIdx.y, p.m, p.n, m, n, totals);
+      if (TYPE != ANY_TYPE || !p.planes) return loaded.store(e, m, n, p.n, loaded.values(e, columns, totals));
+      store_in_plane(p.planes, blockIdx.y, p.m, p.n, m, column + is_up * column_end, totals);
     };
     int m = token(warp);
     load(m);
@@ -166,8 +176,19 @@ struct SplitKEpilogue : PlainEpilogue<C> {
           totals[0][i] += two.x, totals[1][i] += two.y;
         }
       }
-      store(first, m, totals[0]);
-      if (m + 1 < end) store(second, m + 1, totals[1]);
+      if (C::GATED && (TYPE != ANY_TYPE || !p.planes)) {
+        Floats<4> gates = first.values(e, columns, totals[0]), ups = second.values(e, columns, totals[1]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float received = __shfl_xor_sync(active, is_up ? gates[i] : ups[i], RUN == 8 ? 1 : 4);
+          gates[i] = is_up ? received : gates[i], ups[i] = is_up ? ups[i] : received;
+        }
+        const Outputs<4, TYPE> own = is_up ? second : first;
+        if (m + is_up < end) own.store(e, m + is_up, column, column_end, own.activated(e, gates, ups));
+      } else {
+        store(first, m, totals[0]);
+        if (m + 1 < end) store(second, m + 1, totals[1]);
+      }
     }
   }
 };

@@ -4,6 +4,8 @@
 // place. The last may be narrower. The last `buffers` subtiles have buffers of their own. The others borrow ring stages
 // that follow the tile's last K step, and are combined and stored first, so that the ring gets them back soon.
 //
+// With a gate the output has 16 bits, and half as many columns. With SWAP a subtile is then 32 outputs of 128 tokens.
+//
 // Each consumer has a store thread, which stores its subtiles and fetches the next tile's addend. It spreads that
 // traffic over the tile: every block finishes at the same time, and a burst from all of them starves the main loop.
 #pragma once
@@ -15,17 +17,18 @@ struct Subtiles {
   using Scheduler = typename C::Scheduler;
   static constexpr int BYTES = BUFFER_BYTES / 2;
   static constexpr int PER_STAGE = C::template STAGE_BYTES<2> / BUFFER_BYTES;  // a consumer's, in a borrowed stage
-  static_assert(PER_STAGE > 0);
+  static constexpr int WIDTH = C::WIDTH >> C::GATED;  // as if a consumer had 64 rows of outputs
+  static_assert(PER_STAGE > 0 && WIDTH % 16 == 0);
 
   const Params& p;
   const Ring<C>& ring;
   const Epilogue e = C::Terms::only(p.epilogue);
 
-  static DEVICE int count(int type) { return type == FP32 ? ceil_div(C::WIDTH, 32) : ceil_div(C::WIDTH, 64); }
+  static DEVICE int count(int type) { return type == FP32 ? ceil_div(WIDTH, 32) : ceil_div(WIDTH, 64); }
   static DEVICE int whole_columns(int type) { return type == FP32 ? 32 : 64; }
 
   static DEVICE int columns(int type, int subtile) {
-    const int rest = type == FP32 ? C::WIDTH % 32 : C::WIDTH % 64;
+    const int rest = type == FP32 ? WIDTH % 32 : WIDTH % 64;
     return rest && subtile == count(type) - 1 ? rest : whole_columns(type);
   }
 
@@ -33,7 +36,7 @@ struct Subtiles {
   DEVICE int borrowed() const { return count() - p.buffers; }
   // With SWAP a tile may end before WIDTH does, but within its last subtile.
   DEVICE int bytes(int subtile) const {
-    return min((C::tile_columns(p) * 64 << size_log2(e.out_type)) - subtile * BYTES, BYTES);
+    return min((C::tile_columns(p) * (64 >> C::GATED) << size_log2(e.out_type)) - subtile * BYTES, BYTES);
   }
   DEVICE bool ends_stage(int subtile) const {
     return subtile % PER_STAGE == PER_STAGE - 1 || subtile == borrowed() - 1;
@@ -57,8 +60,8 @@ struct Subtiles {
 
   // The subtile's (n, m) in the output, for the tile at (row, column).
   DEVICE int2 corner(int row, int column, int consumer, int subtile) const {
-    row += 64 * consumer, column += subtile * whole_columns(e.out_type);
-    return C::SWAP ? int2{row, column} : int2{column, row};
+    row += 64 * consumer, column += subtile * whole_columns(e.out_type) << C::GATED;
+    return C::SWAP ? int2{row >> C::GATED, column} : int2{column >> C::GATED, row};
   }
 
   DEVICE void load_addend(const Scheduler& tile, int consumer, int subtile, int stage, u32 barrier) const {
@@ -119,7 +122,7 @@ struct Subtiles {
 // 64 columns it fetches two, for its whole warp.
 template <class C>
 struct TileTerms {
-  static constexpr int GROUPS = ceil_div(C::WIDTH, 64);
+  static constexpr int GROUPS = ceil_div(C::WIDTH, 64), RUN = 8 * C::GATED;
 
   Floats<2> row_scales;
   Words<2> row_biases;
@@ -133,7 +136,7 @@ struct TileTerms {
     for (int i = 0; i < 2; ++i) {
       const int row = min(tile_row + int(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4) + 8 * i, C::rows(p) - 1);
       if constexpr (C::SWAP) {
-        const ColumnTerms<1> loaded = load_column_terms<1>(e, row, p.n);
+        const ColumnTerms<1> loaded = load_column_terms<1>(e, weight_row<RUN>(e.gate, row), 1 << 30);
         row_scales[i] = loaded.scales[0], row_biases[i] = loaded.biases[0];
       } else {
         row_scales[i] = load_scale(e.scale_m, row);
@@ -143,7 +146,8 @@ struct TileTerms {
     if (along_columns(e).stride) {
 #pragma unroll
       for (int i = 0; i < 2 * GROUPS; ++i) {
-        const u8* source = entry(along_columns(e), min(column + i / 2 * 64 + i % 2, C::columns(p) - 1));
+        const int place = min(column + i / 2 * 64 + i % 2, C::columns(p) - 1);
+        const u8* source = entry(along_columns(e), weight_row<!C::SWAP * RUN>(e.gate, place));
         column_scales[i / 2][i % 2] = *reinterpret_cast<const float*>(source);
       }
     } else {
@@ -154,7 +158,8 @@ struct TileTerms {
       const int left = e.bias.data ? p.n - column : 0;
 #pragma unroll
       for (int i = 0; i < GROUPS; ++i)
-        column_biases[i] = load_or_zeros<4>(entry(e.bias, column) + 128 * i, 64 * i < left)[0];
+        column_biases[i] =
+            load_or_zeros<4>(entry(e.bias, weight_row<RUN>(e.gate, column)) + (128 >> C::GATED) * i, 64 * i < left)[0];
     }
   }
 
@@ -222,6 +227,7 @@ template <class C>
 struct TmaEpilogue : PlainEpilogue<C> {
   using Sums = typename C::Sums;
   static constexpr bool WHOLE_TILES = true, HAS_STORE_WARPS = true;
+  static constexpr int RUN = TileTerms<C>::RUN;
 
   static DEVICE void init_barriers(const Ring<C>& ring, int warp) {
     static_assert(MAX_SUBTILES == CONSUMER_THREADS / 32);
@@ -258,6 +264,7 @@ struct TmaEpilogue : PlainEpilogue<C> {
 
   DEVICE void finish(Sums& sums, Cursor& cursor) {
     terms.apply(subtiles.e, sums);
+    if constexpr (C::GATED) activate_all(sums);
     if (subtiles.e.out_type == USUAL_TYPE) {
       write_groups<USUAL_TYPE>(sums, cursor);
     } else {
@@ -268,12 +275,22 @@ struct TmaEpilogue : PlainEpilogue<C> {
  private:
   static constexpr int USUAL_TYPE = C::Terms::OUT_TYPE == ANY_TYPE ? BF16 : C::Terms::OUT_TYPE;
   // A consumer goes through its sums in groups of 64 columns.
-  static constexpr int GROUPS = ceil_div(C::WIDTH, 64);
+  static constexpr int WIDTH = Subtiles<C>::WIDTH, GROUPS = ceil_div(WIDTH, 64);
   using Group = Floats<32>;
 
   const Subtiles<C> subtiles;
   TileTerms<C> terms;
   const u32 parity;
+
+  // Leaves the results in the first half of the sums. A gate's up is 8 rows further with SWAP, and else 8 columns.
+  DEVICE void activate_all(Sums& sums) const {
+    constexpr int APART = C::SWAP ? 2 : 4;
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; ++i) {
+      const int gate = i / APART * 2 * APART + i % APART;
+      sums[i] = activate(subtiles.e.gate, sums[gate], sums[gate + APART]);
+    }
+  }
 
   // Registers have no run-time index, so each group has a branch. The asm keeps these from becoming selections.
   template <int CASE = 0>
@@ -283,7 +300,7 @@ struct TmaEpilogue : PlainEpilogue<C> {
     }
     Group values{};
 #pragma unroll
-    for (int i = 0; i < 32 && 32 * CASE + i < C::WIDTH / 2; ++i) {
+    for (int i = 0; i < 32 && 32 * CASE + i < WIDTH / 2; ++i) {
       asm volatile("mov.f32 %0, %1;" : "=f"(values[i]) : "f"(sums[32 * CASE + i]));
     }
     return values;
@@ -316,7 +333,7 @@ struct TmaEpilogue : PlainEpilogue<C> {
       u8* place = acquire(subtile);
       if (type == FP32) {
         combine_fp32(place, values, 0, subtiles.columns(FP32, subtile));
-        if (C::WIDTH % 64 == 0 || subtile + 1 < subtiles.count(FP32)) {
+        if (WIDTH % 64 == 0 || subtile + 1 < subtiles.count(FP32)) {
           publish(subtile++);
           combine_fp32(acquire(subtile), values, 16, subtiles.columns(FP32, subtile));
         }
@@ -334,6 +351,8 @@ struct TmaEpilogue : PlainEpilogue<C> {
     const int warp = threadIdx.x / 32 % 4, lane = threadIdx.x % 32;
     const bool swizzled = C::SWAP || columns == 64;
     const auto address = [&](int j) {
+      // These lines have 64 bytes, and that swizzle.
+      if (C::SWAP && C::GATED) return shared_address(subtile) + (32 * j + lane) * 64 + ((warp ^ lane / 2 % 4) << 4);
       const int token = C::SWAP ? 16 * j + lane / 16 * 8 + lane % 8 : 16 * warp + lane % 16;
       const int chunk = C::SWAP ? 2 * warp + lane / 8 % 2 : 2 * j + lane / 16;
       return shared_address(subtile) +

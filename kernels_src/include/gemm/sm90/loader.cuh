@@ -8,18 +8,24 @@ struct OperandLoader {
   static constexpr bool IS_ROWS = IS_WEIGHTS == C::SWAP;
   static constexpr int LINE_ROWS = IS_WEIGHTS ? C::LINE_ROWS : 1;
   static constexpr int LINE_BYTES = IS_WEIGHTS ? C::LINE_BYTES : 128;
-  // The maps count bytes along K, but for Packed's, which counts 8-byte words to stay within the limit on a box.
-  static constexpr int STEP_X = LINE_ROWS > 1 ? LINE_BYTES / 8 : LINE_BYTES;
+  static constexpr int RUN = IS_WEIGHTS ? C::LOADED_RUN : 0;
+  static constexpr bool HAS_RECORDS = IS_WEIGHTS && C::HALF_RECORDS;
+  static constexpr int BOXES = IS_WEIGHTS ? 1 : C::DEPTH;
+  // The maps count bytes along K, but for that of strips, which counts 8-byte words to stay within the limit on a box.
+  static constexpr int STEP_X = LINE_ROWS > 1 ? LINE_BYTES / 8 : LINE_BYTES * BOXES;
 
   const TensorMap* map;
   bool multicast, has_lines;
   int x, y, offset;
   int bytes;  // that a stage gets, from this block and any other
+  // Each block loads all its own records, as 8-byte words. With a gate, those of the up rows are a second box.
+  int record_x, first_step;
 
   DEVICE OperandLoader(const Params& p, const typename C::Scheduler& tile)
       : multicast(tile.shares(p, IS_ROWS ? SAME_ROWS : SAME_COLUMNS)) {
     const int lines = u32(IS_ROWS ? C::tile_rows(p) : C::tile_columns(p)) / LINE_ROWS;
-    const int first = u32(IS_ROWS ? tile.row : tile.column) / LINE_ROWS, end = u32(IS_WEIGHTS ? p.n : p.m) / LINE_ROWS;
+    const int first = u32(IS_ROWS ? tile.row : tile.column) / LINE_ROWS,
+              end = ceil_div(u32(IS_WEIGHTS ? p.n : p.m), LINE_ROWS);
     const int box = lines >> multicast, skipped = multicast ? tile.rank * box : 0;
     const Boxes& boxes = IS_WEIGHTS ? p.b : p.a;
     x = tile.first_step * STEP_X, y = first + skipped;
@@ -27,22 +33,39 @@ struct OperandLoader {
     bytes = min(max(end - first, 0), lines) * LINE_BYTES;
     has_lines = y < end;
     map = y + box <= end ? &boxes.whole : &boxes.last;
+    if constexpr (RUN > 0) y = u32(y) / (2 * RUN / LINE_ROWS);
+    bytes *= BOXES;
+    if (HAS_RECORDS) {
+      first_step = tile.first_step, bytes += p.record_bytes << C::GATED;
+      record_x = (u32(tile.row) / STRIP_ROWS >> C::GATED) * (p.records.strip_bytes / 8);
+    }
   }
 
-  DEVICE void load(const Ring<C>& ring, int step, int stage) const {
-    const u32 destination = shared_address(ring.stage(stage)) + offset;
-    if (has_lines && multicast) tma_load_multicast(destination, *map, x + step * STEP_X, y, ring.full(stage));
-    if (has_lines && !multicast) tma_load(destination, *map, x + step * STEP_X, y, ring.full(stage));
+  DEVICE void load(const Params& p, const Ring<C>& ring, int step, int stage) const {
+    const u32 start = shared_address(ring.stage(stage)), barrier = ring.full(stage);
+#pragma unroll
+    for (int i = 0; i < BOXES; ++i) {
+      const u32 destination = start + offset + i * C::WIDTH * 128, along = x + step * STEP_X + i * 128;
+      if (has_lines && multicast) tma_load_multicast<(RUN > 0)>(destination, *map, along, y, barrier);
+      if (has_lines && !multicast) tma_load<(RUN > 0)>(destination, *map, along, y, barrier);
+    }
+    if constexpr (HAS_RECORDS) {
+      const u32 record = record_of<typename C::B>(p.records, (first_step + step) * C::DEPTH);
+      const u32 destination = start + C::records_offset(p);
+      const int to_up = u32(p.epilogue.gate.up_row) / STRIP_ROWS * (p.records.strip_bytes / 8);
+      tma_load(destination, p.record_map, record_x, record, barrier);
+      if (C::GATED) tma_load(destination + C::HALF_RECORDS, p.record_map, record_x + to_up, record, barrier);
+    }
   }
 
   DEVICE void prefetch(int step) const {
-    if (has_lines) tma_prefetch_l2(*map, x + step * STEP_X, y);
+    if (has_lines) tma_prefetch_l2<(RUN > 0)>(*map, x + step * STEP_X, y);
   }
 };
 
 // The scales that one lane copies of one operand's tile: COUNT of them, one for each SPAN rows, dealt to lanes in turn.
-// The host has seen to it that a tile's scales lie within 2^31 bytes.
-template <int COUNT, int SPAN = 1>
+// With a RUN, gate rows and up rows take turns. The host has seen to it that a tile's scales lie within 2^31 bytes.
+template <int COUNT, int RUN, int SPAN = 1>
 struct LaneScales {
   static constexpr int ROUNDS = ceil_div(COUNT, 32);
 
@@ -50,14 +73,15 @@ struct LaneScales {
   int offsets[ROUNDS ? ROUNDS : 1];
   int rounds;  // Rows past the end are left as they are, and never stored.
 
-  DEVICE LaneScales(const Scales& scales, int corner, int end, int lane) {
-    const int row = corner + lane * SPAN;
-    first = scale_row(scales, row);
+  DEVICE LaneScales(const Scales& scales, const Gate& gate, int corner, int end, int lane) {
+    const int row = corner + (RUN && SPAN > 1 ? lane / 2 * 2 * SPAN + lane % 2 * RUN : lane * SPAN);
+    first = scale_row(scales, weight_row<RUN>(gate, row));
     rounds = (end - row + 32 * SPAN - 1) / (32 * SPAN);
 #pragma unroll
     for (int i = 0; i < ROUNDS; ++i) {
       offsets[i] =
           i * int(scales.band_stride) + (row / 32 % 4 + i) / 4 * int(scales.tile_stride - 4 * scales.band_stride);
+      if (RUN) offsets[i] = scale_row(scales, weight_row<RUN>(gate, row + 32 * i)) - first;
     }
     static_assert(SPAN == 1 || ROUNDS == 1, "those offsets step by 32 rows");
   }
@@ -85,6 +109,7 @@ struct TmaLoader {
 
   static DEVICE void prefetch_maps(const Params& p) {
     prefetch_tensormap(p.b_has_whole ? p.b.whole : p.b.last);
+    if (C::HALF_RECORDS) prefetch_tensormap(p.record_map);
     prefetch_tensormap(p.a_has_whole ? p.a.whole : p.a.last);
   }
 
@@ -132,7 +157,7 @@ struct TmaLoader {
     OperandLoader<C, false> tokens(p, tile);
     const auto start_stage = [&](int step, int stage) {
       mbarrier_arrive_expect_tx(ring.full(stage), weights.bytes + tokens.bytes);
-      weights.load(ring, step, stage);
+      weights.load(p, ring, step, stage);
     };
 
     int started = p.early ? min(ring.stages, tile.steps) : 0;
@@ -155,7 +180,7 @@ struct TmaLoader {
         if (step >= started) ring.wait_until_empty(cursor);
         if (leads()) {
           if (step >= started) start_stage(step, cursor.stage);
-          tokens.load(ring, step, cursor.stage);
+          tokens.load(p, ring, step, cursor.stage);
           Store::note_step_loaded(ring);
         }
       }
@@ -175,6 +200,7 @@ struct TmaLoader {
     // In large FP8 tiles this warp waits for its copies and arrives a step late, which is quicker there than having the
     // copies arrive. A consumer may then hold one stage and wait for a second, whose scales wait for room in a third.
     constexpr bool ARRIVES_LATE = Store::WHOLE_TILES && !Scale::MICRO;
+    constexpr int COLUMN_SCALES = C::HAS_COLUMN_SCALES * ceil_div(C::WIDTH, Scale::SPAN);
     const Scales& of_rows = C::SWAP ? p.b_scales : p.a_scales;
     const Scales& of_columns = C::SWAP ? p.a_scales : p.b_scales;
     Scheduler tile(p);
@@ -188,8 +214,10 @@ struct TmaLoader {
     do {
       const int row_end = min(C::rows(p), tile.row + C::tile_rows(p));
       const int column_end = min(C::columns(p), tile.column + C::tile_columns(p));
-      const LaneScales<MAX_TILE_ROWS> rows(of_rows, tile.row, row_end, lane);
-      const LaneScales<C::COLUMN_SCALES, Scale::SPAN> columns(of_columns, tile.column, column_end, lane);
+      const Gate& gate = p.epilogue.gate;
+      const LaneScales<MAX_TILE_ROWS, C::SWAP * C::LOADED_RUN> rows(of_rows, gate, tile.row, row_end, lane);
+      const LaneScales<COLUMN_SCALES, !C::SWAP * C::LOADED_RUN, Scale::SPAN> columns(of_columns, gate, tile.column,
+                                                                                     column_end, lane);
 #pragma unroll 1
       for (u32 step = tile.first_step; step < tile.first_step + tile.steps; ++step, cursor.advance(ring.stages)) {
         const int word = step / (Scale::WORD_K / C::STEP_K);
@@ -269,7 +297,7 @@ struct TwinTmaLoader : TmaLoader<C> {
         ring.wait_until_empty(cursor);
         if (Base::leads()) {
           mbarrier_arrive_expect_tx(ring.full(cursor.stage), operand.bytes);
-          operand.load(ring, step, cursor.stage);
+          operand.load(p, ring, step, cursor.stage);
           if (!IS_WEIGHTS) Store::note_step_loaded(ring);
         }
       }

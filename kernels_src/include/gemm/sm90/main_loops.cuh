@@ -19,7 +19,6 @@ struct Consumer {
   // Lane 0 tells the pair's other block that the warp has read a stage, and lane 1 this block, unless all lanes do.
   u32 is_messenger = opaque(lane == 0 ? tile.is_paired(p) : lane == 1 && !C::SCALED);
   u32 first_empty = Scheduler::MAY_PAIR ? opaque(mapa(ring.empty(0), tile.rank ^ (lane == 0 && tile.is_paired(p)))) : 0;
-  Packed::LaneOffsets places{strip * 2 * Packed::BLOCK_BYTES, lane};
 
   // How many of the tile's K steps are this consumer's, and where in K its step of that number lies.
   DEVICE int steps() const { return C::turns(p) == 2 ? (tile.steps + 1 - turn) / 2 : tile.steps; }
@@ -94,9 +93,13 @@ struct Promotion {
   using Partial = Floats<PART / 2>;
   static constexpr int SPAN = C::Scale::SPAN;
   static constexpr bool EACH_COLUMN = C::SCALED && SPAN == 1;
-  static constexpr int SPANS = SPAN == 1 ? 1 : ceil_div(PART, SPAN);
+  static constexpr int SPANS = SPAN == 1 ? 1 : ceil_div(PART, SPAN << C::GATED) << C::GATED;
   static_assert(!EACH_COLUMN || PART % 16 == 0, "a load has the scales of 16 columns");
   static_assert(PART == WIDTH || PART % SPAN == 0, "a part starts where a scale does");
+  static_assert(PART == WIDTH || !C::GATED || SPAN == 1 || PART % 32 == 0);
+
+  // Which of the tile's scales a column has. With a gate, a span of gate rows and its up rows alternate by eights.
+  static DEVICE int span_of(int column) { return C::GATED ? column / (2 * SPAN) * 2 + column / 8 % 2 : column / SPAN; }
 
   // Those of a thread's two rows, and those that a part's columns share.
   struct PartScales {
@@ -110,7 +113,8 @@ struct Promotion {
     const float* scales = static_cast<const float*>(__builtin_assume_aligned(consumer.ring.scale_words(stage), 16));
     PartScales loaded = {{scales[consumer.upper_row()], scales[consumer.upper_row() + 8]}};
 #pragma unroll
-    for (int i = 0; i < SPANS; ++i) loaded.of_spans[i] = EACH_COLUMN ? 1.f : scales[MAX_TILE_ROWS + part * SPANS + i];
+    for (int i = 0; i < SPANS; ++i)
+      loaded.of_spans[i] = EACH_COLUMN ? 1.f : scales[MAX_TILE_ROWS + span_of(part * PART) + i];
     return loaded;
   }
 
@@ -133,7 +137,7 @@ struct Promotion {
 #pragma unroll
     for (int i = 0; i < PART / 2; ++i) {
       const float of_column =
-          EACH_COLUMN ? of_columns[i / 8][i % 8 / 4 * 2 + i % 2] : scales.of_spans[SPANS > 1 ? i / 4 * 8 / SPAN : 0];
+          EACH_COLUMN ? of_columns[i / 8][i % 8 / 4 * 2 + i % 2] : scales.of_spans[SPANS > 1 ? span_of(i / 4 * 8) : 0];
       float& sum = sums[part * PART / 2 + i];
       sum = fmaf(partial[i], scales.of_rows[i / 2 % 2] * of_column, sum);
     }
@@ -196,35 +200,109 @@ struct PromotedHalvesLoop {
   }
 };
 
+// Fetches and decodes one slice of a warp's 16 rows of microscaled weights.
+template <class C>
+struct RawWeights {
+  using B = typename C::B;
+  using Scale = typename C::Scale;
+  using Bits = Array<Fragments, 2>;
+  static constexpr float SUM_FACTOR = 1.f;
+
+  const Consumer<C>& consumer;
+
+  DEVICE Bits fetch(int stage, int step, int) const { return {of_block(stage, step, 0), of_block(stage, step, 1)}; }
+  DEVICE Array<Fragments, 2> decode(const Bits& decoded) const { return decoded; }
+
+  DEVICE Fragments of_block(int stage, int step, int block) const {
+    const u8* rows = consumer.ring.stage(stage) + C::COLUMN_BYTES;
+    const int t = consumer.lane % 4;
+    const u32 k = consumer.k_of(step) % Scale::WORD_K + 32 * block + 8 * t;
+    const auto row = [&](int r) {
+      const u8* codes = reinterpret_cast<const u8*>(consumer.ring.scale_words(stage) + r);
+      const uint2 run = load_run<B>(rows + (2 * r + block) * (32 * B::BITS / 8), t);
+      return decode_run<B, Scale>(run, codes[k / Scale::BLOCK_K]);
+    };
+    return interleave_rows(row(consumer.upper_row()), row(consumer.upper_row() + 8));
+  }
+};
+
+// The same for packed weights.
+template <class C>
+struct PackedWeights {
+  using B = typename C::B;
+  static constexpr int RUN = C::Store::RUN;
+  static constexpr bool MIXES = RUN != C::LOADED_RUN;
+  static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename C::A>;
+  using Reader = StripReader<B, typename C::A, C::LINE_BYTES, MIXES>;
+  using Bits = Array<typename Reader::Bits, 2>;
+
+  const Params& p;
+  const Ring<C>& ring;
+  Reader reader;
+  u32 record;  // of the upper row, in a stage
+
+  DEVICE PackedWeights(const Consumer<C>& consumer)
+      : p(consumer.p), ring(consumer.ring), reader(consumer.strip, consumer.lane) {
+    record = C::records_offset(p) + (consumer.strip >> C::GATED) * p.records.strip_bytes;
+    if (C::GATED && !MIXES) record += consumer.strip % 2 * C::HALF_RECORDS;
+#pragma unroll
+    for (int i = 0; B::NORMALIZES && i < 2; ++i) {
+      const int place = min(consumer.tile.row + consumer.upper_row() + 8 * i, p.n - 1);
+      reader.inverses[i] = inverse_factor(p.records, weight_row<RUN>(p.epilogue.gate, place));
+    }
+  }
+
+  DEVICE Bits fetch(int stage, int, int slice) const {
+    const u8 *lines = ring.stage(stage) + C::COLUMN_BYTES, *upper = ring.stage(stage) + record + slice * p.next_record;
+    const u8* lower = upper + MIXES * C::HALF_RECORDS;
+    const auto first = reader.fetch(p.records, lines, upper, lower, 2 * slice);
+    return {first, reader.fetch(p.records, lines, upper, lower, 2 * slice + 1, &first)};
+  }
+
+  DEVICE Array<Fragments, 2> decode(const Bits& bits) const {
+    return {reader.decode(p.records, bits[0], 0), reader.decode(p.records, bits[1], 1)};
+  }
+};
+
 // The weights are decoded into wgmma's register operand. One set of registers is filled while the other is multiplied.
 // Decoding for one instruction at a time is up to 10% slower, and making the consumers alternate gains nothing.
 struct DecodingLoop {
   template <class C, int N>
   static DEVICE void run(Consumer<C>& consumer, Floats<N>& sums) {
+    using Weights = Choose<C::PACKED, PackedWeights<C>, RawWeights<C>>;
+    const Weights source{consumer};
     const int steps = consumer.steps();
     int previous = 0;
-    const auto one_step = [&](Array<Fragments, 2>& weights, int step) {
-      const int stage = consumer.acquire();
-      weights = {decode(consumer, stage, step, 0), decode(consumer, stage, step, 1)};
+    Array<Fragments, 2> even, odd;
+    const auto multiply = [&](Array<Fragments, 2>& weights, const typename Weights::Bits& bits, int stage, int slice) {
+      weights = source.decode(bits);
       wgmma_fence();
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        wgmma<typename C::A>(sums, weights[i / 2][i % 2], wgmma_descriptor(consumer.place_of(stage) + 2 * i));
+        const u64 tokens = wgmma_descriptor(consumer.place_of(stage)) + slice * C::WIDTH * 128 / 16 + 2 * i;
+        wgmma<typename C::A>(sums, weights[i / 2][i % 2], tokens);
       }
       wgmma_commit();
       wgmma_wait<1>();
+    };
+    const auto one_step = [&](Array<Fragments, 2>& weights, int step) {
+      constexpr bool FETCHES_BOTH = C::DEPTH == 2 && C::WIDTH <= 128;  // the widest have no registers for that
+      const int stage = consumer.acquire();
+      const auto first = source.fetch(stage, step, 0), second = FETCHES_BOTH ? source.fetch(stage, step, 1) : first;
+      multiply(weights, first, stage, 0);
       if (step > 0) consumer.release(previous);
+      if (C::DEPTH == 2) multiply(odd, FETCHES_BOTH ? second : source.fetch(stage, step, 1), stage, 1);
       previous = stage;
     };
-    Array<Fragments, 2> even, odd;
     sums = {};
     pin(sums);
     // A copy of the step for an odd last one saves up to 3%. It is slow to compile with microscaled weights, and the
     // widest tiles have no registers for it.
-    constexpr bool HAS_COPY = C::PACKED && C::WIDTH <= 192;
+    constexpr bool HAS_COPY = C::PACKED && C::WIDTH <= 192 && C::DEPTH == 1;
 #pragma unroll 1
-    for (int step = 0; step + HAS_COPY < steps; step += 2) {
+    for (int step = 0; step + HAS_COPY < steps; step += 2 / C::DEPTH) {
       one_step(even, step);
+      if (C::DEPTH == 2) continue;
       if (!HAS_COPY && step + 1 == steps) break;
       one_step(odd, step + 1);
     }
@@ -232,26 +310,8 @@ struct DecodingLoop {
     wgmma_wait<0>();
     pin(sums);
     consumer.release(previous);
-  }
-
-  // This warp's 16 weight rows, for one of a step's two blocks of 32.
-  template <class C>
-  static DEVICE Fragments decode(const Consumer<C>& consumer, int stage, int step, int block) {
-    using B = typename C::B;
-    using Scale = typename C::Scale;
-    const u8* rows = consumer.ring.stage(stage) + C::COLUMN_BYTES;
-    if constexpr (C::PACKED) {
-      return Packed::decode<typename C::A>(Packed::load_shared(rows + block * Packed::BLOCK_BYTES, consumer.places));
-    } else {
-      const int t = consumer.lane % 4;
-      const u32 k = consumer.k_of(step) % Scale::WORD_K + 32 * block + 8 * t;
-      const auto row = [&](int r) {
-        const u8* codes = reinterpret_cast<const u8*>(consumer.ring.scale_words(stage) + r);
-        const uint2 run = load_run<B>(rows + (2 * r + block) * (32 * B::BITS / 8), t);
-        return decode_run<B, Scale>(run, codes[k / Scale::BLOCK_K]);
-      };
-      return interleave_rows(row(consumer.upper_row()), row(consumer.upper_row() + 8));
-    }
+#pragma unroll
+    for (float& sum : sums) sum *= Weights::SUM_FACTOR;
   }
 };
 

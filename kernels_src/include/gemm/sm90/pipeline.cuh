@@ -73,6 +73,7 @@ struct PlainEpilogue {
   static constexpr bool ADDS_CONSUMERS = false;  // whether it can add up two consumers' sums for the same rows
   static constexpr bool HAS_STORE_WARPS = false;
   static constexpr int BLOCKS_PER_SM = 1;
+  static constexpr int RUN = C::LOADED_RUN;  // in which it wants the sums of gate rows and up rows to alternate
 
   static DEVICE void init_barriers(const Ring<C>&, int warp) {}
   // Every warp calls `enter` at its start, and the loader's warps call `leave` at their end.
