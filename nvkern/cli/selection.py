@@ -98,6 +98,17 @@ def ops(args: argparse.Namespace) -> list[Op]:
     return [op for op in OPS.values() if not args.op or any(samples.serves(op, name) for name in args.op)]
 
 
+def is_whole_format(args: argparse.Namespace) -> bool:
+    """Whether the command line names a format with no calls, of ops that can list the kernels of one."""
+    if not (args.format and args.op) or args.shape or args.calls or args.calls_after_options:
+        return False
+    if not all(samples.sample_of(name).variants for name in args.op):
+        return False
+    for name in args.op:
+        samples.rehearse(name, format=args.format)  # refuses a format that the op lacks
+    return True
+
+
 def chosen_calls(args: argparse.Namespace) -> list[Call] | None:
     """None if the command line has neither a file nor a shape."""
     if args.shape and not args.op:

@@ -24,9 +24,9 @@ def run(args: argparse.Namespace) -> None:
     start = time.perf_counter()
     if args.jobs is not None and args.jobs < 1:
         raise ValueError(f"--jobs is {args.jobs}; expected 1 or more")
-    chosen = selection.chosen_calls(args)
+    chosen = None if selection.is_whole_format(args) else selection.chosen_calls(args)
     if chosen is None:
-        programs = warmup.programs_of_ops(selection.ops(args), args.arch, args.jobs)
+        programs = warmup.programs_of_ops(selection.ops(args), args.arch, args.jobs, args.format)
     else:
         programs = warmup.programs_of_calls(chosen, args.arch, args.jobs)
     compiled = warmup.compile_all(programs, args.jobs)

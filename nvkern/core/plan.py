@@ -95,6 +95,8 @@ class Sample:
     sizes: Mapping[str, int]  # the token count first, each with a small value
     formats: tuple[str, ...] = ("bf16",)  # the default first
     usual_size: int | None = 4096  # what `nvkern bench` takes for each size but the token count; None: its own value
+    # Those of the op's `variants` that one format needs, for an op with too many to warm up all.
+    variants: Callable[[str, Gpu], Iterable[Variant]] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -76,9 +76,10 @@ def copy_launch(layout: Layout, source: str, destination: str) -> Launch:
     return Launch(STRIDED_COPY, (tiles * math.prod(axis.size for axis in outer), 1, 1), THREADS, params)
 
 
-def variants_of(op: Op, gpu: Gpu) -> list[Variant]:
+def variants_of(op: Op, gpu: Gpu, format: str | None = None) -> list[Variant]:
     """Every kernel that a call with a default plan may launch, whatever its arrays' layouts."""
-    return [*op.variants(gpu), *[STRIDED_COPY] * any(name in op.rules for name in op.arrays)]
+    own = op.sample.variants(format, gpu) if format and op.sample and op.sample.variants else op.variants(gpu)
+    return [*own, *[STRIDED_COPY] * any(name in op.rules for name in op.arrays)]
 
 
 def _redirected(value: Any, copies: Mapping[str, str]) -> Any:

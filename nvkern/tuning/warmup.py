@@ -103,7 +103,9 @@ def programs_of_calls(chosen: Sequence[Call], archs: Sequence[str], jobs: int | 
     return copies | _sweep(((signature, target, TOKEN_COUNTS) for signature in signatures for target in targets), jobs)
 
 
-def programs_of_ops(ops: Sequence[Op], archs: Sequence[str], jobs: int | None = None) -> set[Program]:
+def programs_of_ops(
+    ops: Sequence[Op], archs: Sequence[str], jobs: int | None = None, format: str | None = None
+) -> set[Program]:
     targets = _targets(archs, ())
     sweeps = []
     for entry in (entry for op in ops for entry in tuning_file.table().entries(op) if entry.config is not None):
@@ -112,7 +114,10 @@ def programs_of_ops(ops: Sequence[Op], archs: Sequence[str], jobs: int | None = 
             first, last = tuning_file.token_range(tokens.count(signature))
             sweeps.append((signature, target, tuple(each for each in TOKEN_COUNTS if first <= each <= last)))
     defaults = {
-        compiler.program_of(each, target) for op in ops for target in targets for each in variants_of(op, target)
+        compiler.program_of(each, target)
+        for op in ops
+        for target in targets
+        for each in variants_of(op, target, format)
     }
     return defaults | _sweep(sweeps, jobs)
 

@@ -47,6 +47,10 @@ class WeightFormat:
         return self.has_blocks and self.factor is Factor.ROW_SCALE
 
     @property
+    def takes_fp8_tokens(self) -> bool:
+        return self.codes is Codes.BYTES
+
+    @property
     def per_byte(self) -> int:
         return 2 if self.codes is Codes.NIBBLES else 1
 

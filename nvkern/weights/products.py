@@ -1,14 +1,15 @@
 """A packed weight as the second operand of a `Product`. A stack is one tall matrix, of whole strips."""
 
+import itertools
 from typing import NamedTuple
 
-from nvkern.core.formats import DType
+from nvkern.core.formats import HALF_TYPES, DType
 from nvkern.gemm import packings
 from nvkern.gemm.packings import PACKINGS, Records
 from nvkern.gemm.product import ELEMENTS, Format, Operand, Scales, Vector
 from nvkern.runtime.params import Address
 from nvkern.weights.description import STRIP_ROWS, Description
-from nvkern.weights.formats import Codes
+from nvkern.weights.formats import FORMATS
 
 ROUNDED_BY_ROW, ROUNDED_BY_BLOCK = Format("E4m3", "E4m3"), Format("E4m3", "E4m3", "Fp32Scale")
 
@@ -48,10 +49,6 @@ def decoded(weight: Description, tokens: DType, places: Places) -> Weights:
     return Weights(Format(ELEMENTS[tokens], trait), operand, places.factor_vector if packing.has_factors else None)
 
 
-def takes_fp8_tokens(weight: Description) -> bool:
-    return weight.kind.codes is Codes.BYTES
-
-
 def as_fp8(weight: Description, places: Places) -> Weights:
     """For FP8 tokens whose codes are in the weight's order, with scales by 1x128 if it has blocks, and else by row."""
     if not weight.kind.has_blocks:
@@ -61,3 +58,13 @@ def as_fp8(weight: Description, places: Places) -> Weights:
     start, tile_stride = places.codes + weight.offsets.records, 128 // STRIP_ROWS * strip_stride
     scales = Scales(start, 4 * weight.blocks, row_stride, 32 * row_stride, tile_stride, record_stride)
     return Weights(ROUNDED_BY_BLOCK, Operand(places.codes, weight.k, scales), None)
+
+
+def formats_of(format: str) -> list[Format]:
+    """Those of all the products that a weight in this format may be in."""
+    kind = FORMATS[format]
+    traits = [kind.trait]
+    if kind.has_groups:
+        traits = [packings.int4(kind.has_zeros, *each) for each in itertools.product((32, 64), (False, True))]
+    rounded = [ROUNDED_BY_BLOCK if kind.has_blocks else ROUNDED_BY_ROW] if kind.takes_fp8_tokens else []
+    return [Format(ELEMENTS[tokens], trait) for tokens in HALF_TYPES for trait in traits] + rounded

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import nvkern
-from nvkern import PackedWeight
+from nvkern import PackedWeight, cli
 from nvkern.core import plan
+from nvkern.runtime import compiler
 from nvkern.runtime.device import get_device
 from nvkern.runtime.gpu import TYPICAL
-from nvkern.tuning import calls, samples, tuning_file
+from nvkern.tuning import calls, samples, tuning_file, warmup
 from tests.support import op_calls
 from tests.support.backends import BACKENDS, bits, forget_plans
 from tests.support.delays import Arena, assert_safe
@@ -26,6 +27,7 @@ from tests.support.weight_cases import (
     ACTIVATIONS,
     FORMATS,
     FP8_FORMATS,
+    KINDS,
     PACKED_FORMATS,
     Weight,
     cancelling_case,
@@ -336,6 +338,19 @@ def test_a_tuning_entry_names_any_of_its_plans(own_tuning, format):  # noqa: F81
     _, *_, last = signature.op.choose(checked.arguments, gpu)
     tuning_file.save([tuning_file.Entry(calls.Call(signature, None, gpu), last.config, None)])
     assert tuning_file.tuned_plan(signature, checked, gpu) == last
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize("format", ["uint4", "fp8_128x128"])
+def test_a_warm_up_of_one_format_covers_its_calls_and_no_other_format(monkeypatch, format, arch):
+    warmed = set()
+    monkeypatch.setattr(warmup, "compile_all", lambda programs, jobs: warmed.update(programs) or 0)
+    cli.main(["warmup", "--arch", arch, "--op", "linear", "--format", format])
+    assert not any("Nvfp4" in program.name for program in warmed if program.name.startswith("gemm"))
+    for more, m in itertools.product([more for name, more in KINDS if name == format], (1, 40, 300)):
+        case = random_case(format, m, 64, 256, bias=FP32, ordered="fp8_activations" not in more, **more)
+        launches = case.default_plan(TYPICAL[arch]).launches
+        assert {compiler.program_of(each.variant, TYPICAL[arch]) for each in launches} <= warmed
 
 
 def test_weights_that_differ_only_in_their_plain_form_make_the_same_call():

@@ -116,6 +116,7 @@ def test_op_filters_a_file_and_shapes_add_to_it(tmp_path, monkeypatch):
         (f"warmup {__file__}", "line 1: this is no calls file"),
         ("warmup --arch sm_90a --jobs 0", "--jobs is 0"),
         ("warmup --shape 1,2", "--shape needs --op"),
+        ("warmup --op linear --format int8", "--format is 'int8'; linear takes int4, uint4"),
         ("warmup --op quantize --format nvfp4", "--format belongs to --shape"),
         ("warmup missing.jsonl", "No such file or directory: 'missing.jsonl'"),
         (f"warmup {os.devnull}", "holds no call; run your program with NVKERN_RECORD="),

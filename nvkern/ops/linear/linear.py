@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,9 +18,7 @@ from nvkern.gemm import choice, operands
 from nvkern.gemm.passes import Passes
 from nvkern.gemm.product import (
     ACTIVATIONS,
-    DENSE_FORMATS,
     ELEMENTS,
-    PACKED_FORMATS,
     Format,
     Gate,
     Matrix,
@@ -132,9 +129,9 @@ def _check_packed(a: Arguments, weight: Description) -> tuple[int, ...]:
 
 
 def _check_rounding(weight: Description | None) -> None:
-    if weight is None or not products.takes_fp8_tokens(weight):
+    if weight is None or not weight.kind.takes_fp8_tokens:
         came = weight.format if weight else "not packed"
-        wanted = ", ".join(name for name in FORMATS if name.startswith("fp8_"))
+        wanted = ", ".join(name for name, kind in FORMATS.items() if kind.takes_fp8_tokens)
         raise ValueError(f"fp8_activations is True, but the weight is {came}; it needs one of {wanted}")
     if weight.has_order and weight.kind.has_blocks:
         raise ValueError(
@@ -184,6 +181,10 @@ def _after(first: Passes, plan: Plan | None) -> Any:
     return dataclasses.replace(plan, launches=launches, scratch={**first.scratch, **plan.scratch})
 
 
+def _plain_format(dtype: DType) -> Format:
+    return Format(ELEMENTS[dtype], ELEMENTS[dtype])
+
+
 def _choose(a: Arguments, gpu: Gpu) -> Iterable[Plan]:
     weight, first, (source, x) = _packed(a), Passes(), ("x", a.x)
     n, k = weight.shape if weight else a.weight.shape
@@ -191,7 +192,7 @@ def _choose(a: Arguments, gpu: Gpu) -> Iterable[Plan]:
         source, x = _gather(x, Address("weight", weight.offsets.order), first)
     rows, row_scales = Operand.of(source, x), None
     if weight is None:
-        b = products.Weights(Format(ELEMENTS[x.dtype], ELEMENTS[x.dtype]), Operand.of("weight", a.weight), None)
+        b = products.Weights(_plain_format(x.dtype), Operand.of("weight", a.weight), None)
     elif a.fp8_activations:
         b = products.as_fp8(weight, products.Places.of("weight", weight))
         launch, scratch, rows, row_scales = tokens.rounded_tokens(source, x, gpu, by_row=not weight.kind.has_blocks)
@@ -231,10 +232,21 @@ def _reference(a: Arguments) -> tuple[np.ndarray]:
     return (reference.linear(a.x, values, n, a.bias, a.addend, a.activation, a.clamp_limit, order, rounding),)
 
 
-def _variants(gpu: Gpu) -> Iterator[Variant]:
-    formats = DENSE_FORMATS + PACKED_FORMATS + (products.ROUNDED_BY_ROW, products.ROUNDED_BY_BLOCK)
-    gemms = (choice.variants(formats, gpu, *each) for each in ((False, False), (True, False), (True, True)))
-    return itertools.chain([GATHER_KERNEL], tokens.variants(), *gemms)
+def _variants_in(format: str, gpu: Gpu) -> Iterator[Variant]:
+    """For a weight in one of the sample's formats, whatever else the call has."""
+    name = format.partition("+")[0]
+    if name in HALF_FORMATS:
+        formats = [_plain_format(HALF_FORMATS[name])]
+    else:
+        formats, kind = products.formats_of(name), FORMATS[name]
+        yield GATHER_KERNEL
+        yield from tokens.variants(by_row=not kind.has_blocks) if kind.takes_fp8_tokens else ()
+    for adds, gated in (False, False), (True, False), (True, True):
+        yield from choice.variants(formats, gpu, adds, gated)
+
+
+def _variants(gpu: Gpu) -> Iterable[Variant]:
+    return dict.fromkeys(each for name in (*FORMATS, *HALF_FORMATS) for each in _variants_in(name, gpu))
 
 
 def _operands(a: Arguments, generator: "np.random.Generator") -> dict[str, np.ndarray]:
@@ -286,5 +298,5 @@ LINEAR = Op(
     variants=_variants,
     token_axes={"x": ROW_A_TOKEN, "addend": ROW_A_TOKEN},
     operands=_operands,
-    sample=Sample(_sample, {"M": 5, "N": 256, "K": 512}, _SAMPLE_FORMATS),
+    sample=Sample(_sample, {"M": 5, "N": 256, "K": 512}, _SAMPLE_FORMATS, variants=_variants_in),
 )
