@@ -61,8 +61,12 @@ def ragged_calls():
     ):
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1032, "input")))
     packed = [
-        weight_cases.random_case(name, m, 72, 352, **more) for name, more in weight_cases.KINDS for m in GEMM_ROWS
+        weight_cases.random_case(name, m, 136, 352, bias=more["dtype"], **more)
+        for (name, more), m in itertools.product(weight_cases.KINDS, GEMM_ROWS)
+        if more["addend"] and (m in (13, 301) or (name == "plain" or more["dtype"] == gemm_cases.BF16))
     ]
+    for m in GEMM_ROWS:  # a gate of whole blocks has kernels of its own
+        packed.append(weight_cases.random_case("fp8_128x128", m, 256, 352, fp8_activations=True, activation="swiglu"))
     for name, m in itertools.product(("uint4", "nvfp4", "fp8_128x128"), GEMM_ROWS):
         packed.append(weight_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1056, ordered=True))
     calls += map(op_calls.linear, packed)
@@ -85,7 +89,7 @@ def traits(variant, has_cluster, every_kernel):
     """A tile with its flags is one thing to cover, and a format another; their pairs are, too, with `every_kernel`."""
     if every_kernel:
         return {(variant.name, has_cluster)}
-    function, *arguments = re.findall(r"\w+", variant.name)
+    function, *arguments = re.findall(r"Int4<.*?>|\w+", variant.name)  # those arguments are part of a format
     tile = [each for each in arguments if re.fullmatch(r"\d+|true|false|\w+Epilogue", each)]
     return {(function, has_cluster, *tile), (function, *(each for each in arguments if each not in tile))}
 
@@ -102,8 +106,9 @@ def gemm_plans(choose, p, gpu):
     """`choose` offers few plans at a shape. Here every kernel and kind of cluster gets one too."""
     yield from choose(p, gpu)
     if p.k and gpu.has_wgmma and sm90.can_load(p):
-        yield from (each.plan(p, gpu) for each in small.choices(p, gpu) if p.m <= 16)
         problem = tiling.Problem.of(p)
+        for strips in small.strip_counts(p.format, p.terms) if p.m <= 16 else ():
+            yield from (each.plan(p, gpu) for each in small.choices(problem, gpu, strips))
         table = tiling.table(p.format, sm90_choice.widths(problem.kind))
         kinds = {
             (sm90.kernel(problem.kind, each), each.multicast, each.splits > 1, each.planes > 1): each
@@ -112,7 +117,7 @@ def gemm_plans(choose, p, gpu):
         yield from (sm90.plan(p, gpu, each) for each in kinds.values())
     elif p.k:
         tiles = [each._replace(planes=planes) for each in sm80.tiles(p.format) for planes in (1, 2)]
-        yield from (each.plan(p, gpu) for each in tiles if each.suits(tiling.Problem.of(p)))
+        yield from (each.plan(p, gpu) for each in tiles if each.suits(tiling.Problem.of(p), gpu))
 
 
 def choose_runs(calls, gpu, every_kernel):

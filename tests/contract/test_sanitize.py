@@ -9,7 +9,6 @@ import pytest
 
 from nvkern.core.plan import OPS
 from nvkern.core.strided_copy import STRIDED_COPY, variants_of
-from nvkern.gemm import passes
 from nvkern.runtime.gpu import TYPICAL
 from tests import sanitize
 
@@ -24,7 +23,7 @@ def test_it_covers_each_tile_and_each_format_of_every_listed_kernel(arch):
     covered = {trait for variant in launched for trait in sanitize.traits(variant, False, False)}
     listed = {variant for op in OPS.values() for variant in variants_of(op, gpu)}
     assert {trait for variant in listed for trait in sanitize.traits(variant, False, False)} - covered == set()
-    assert STRIDED_COPY in launched and passes.SUM_KERNEL in launched
+    assert STRIDED_COPY in launched and any(variant.file == "gemm/sum.cu" for variant in launched)
     assert {launch.variant for _, _, plan, *_ in more for launch in plan.launches} <= launched
 
 
