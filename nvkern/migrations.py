@@ -43,6 +43,8 @@ def _tiling_2(config: Stored, call: Stored) -> Stored:
         return {"kernel": "persistent", "tile_m": tile_m, "tile_n": tile_n, "swap": int(swap), "multicast": multicast}
 
     match config["kernel"]:
+        case "small":  # its blocks had one strip of weight rows
+            return config | {"strips": 1}
         case "flat":
             return {"kernel": "direct", "tile_m": 128, "tile_n": config["width"], "multicast": 0}
         case "narrow":
