@@ -4,6 +4,7 @@
 // split K, with no barrier until their sums are added. Where there are too few weight rows to load every SM alike, a
 // cluster of two blocks along z shares the rows and splits K further. With a gate, the second half of a block's strips
 // are the up rows of the first. K is at least 1.
+#include "gemm/small/schedulers.cuh"
 #include "gemm/small/strips.cuh"
 #include "ptx/cluster.cuh"
 
@@ -37,18 +38,24 @@ struct ClusterReduction {
 
 // T is a Tile, of params.cuh. The launch chooses the number of warps, so that its blocks fill each SM's registers:
 // WARPS_PER_SM in all.
-template <class T, int WARPS_PER_SM, class Terms, int MODE = 0>
-__global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_constant__ Params p) {
+template <class T, template <class> class Scheduler, int WARPS_PER_SM, class Terms>
+__global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_constant__ Params launch) {
   using Strip = Choose<IS_PACKED<typename T::B>, PackedStrip<T>, RawStrip<T>>;
   constexpr int PARTS = 1 + Terms::GATED, COLUMNS = T::N / PARTS;  // of the output
   extern __shared__ float memory[];
   __shared__ ClusterReduction<T> reduction;
   const auto warp_sums = reinterpret_cast<float (*)[T::M][T::N + 4]>(memory);  // the padding avoids bank conflicts
   const bool split = NVKERN_LEVEL >= 90 && gridDim.z > 1;
-  const int m0 = blockIdx.y * T::M, n0 = blockIdx.x * COLUMNS, n_end = u32(p.n) / PARTS;
+  const Scheduler<T> tile(launch);
+  const Params& p = tile.params;
+  if (Scheduler<T>::MAY_BE_EMPTY && tile.count == 0) {
+    if (blockIdx.x + blockIdx.y == 0) griddep_wait();  // or this kernel might end before the preceding one
+    return;
+  }
+  const int n0 = blockIdx.x * COLUMNS, n_end = u32(p.n) / PARTS;
   Position<T> at{p};
-  Tokens<T> tokens(p, at, m0);
-  Strip strips[T::STRIPS];
+  Tokens<T> tokens(p, at, tile);
+  Array<Strip, T::STRIPS> strips;
 #pragma unroll
   for (int i = 0; i < T::STRIPS; ++i) {
     const int offset = STRIP_ROWS * i < COLUMNS ? 0 : p.epilogue.gate.up_row;
@@ -72,7 +79,7 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   for (int i = 0; i < T::STRIPS; ++i) {
     if constexpr (IS_PACKED<typename T::B>) strips[i].load_first(p);
   }
-  if (split) reduction.prepare(min(T::M, p.m - m0) * min(COLUMNS, n_end - n0) * PARTS);
+  if (split) reduction.prepare(tile.count * min(COLUMNS, n_end - n0) * PARTS);
   if (p.early) {
     if (p.prefetch) prefetch(1);
     griddep_wait();
@@ -81,15 +88,15 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   tokens.load(p, at);
 
   // In the epilogue a thread keeps to one column. The terms of its first output load now, to hide their latency.
-  const int column = threadIdx.x % COLUMNS, n = n0 + column, token_step = blockDim.x / COLUMNS;
+  const int column = threadIdx.x % COLUMNS, n = n0 + column;
   int token = threadIdx.x / COLUMNS;
-  const int token_end = n < n_end && (COLUMNS <= 32 || token < token_step) ? min(T::M, p.m - m0) : 0;
+  const int token_end = n < n_end ? tile.count : 0;
   const Epilogue epilogue = Terms::only(p.epilogue);
   Array<ColumnTerms<1>, PARTS> column_terms;
   Outputs<1> output;
   if (token < token_end) {
     column_terms = load_part_terms<1, PARTS>(epilogue, n, n_end);
-    output.load(epilogue, m0 + token, n, n_end);
+    output.load(epilogue, tile.row(token), n, n_end);
   }
 
   typename T::Sums sums[T::STRIPS] = {};
@@ -99,28 +106,18 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
     tokens.advance(at);
 #pragma unroll
     for (int i = 0; i < T::STRIPS; ++i) strips[i].advance(at);
-    if constexpr (MODE >= 2) {
-      const Tokens<T> present = tokens;
-      Array<Strip, T::STRIPS> now;
-#pragma unroll
-      for (int i = 0; i < T::STRIPS; ++i) now[i] = strips[i];
-      load_weights();
-      if (MODE == 3) tokens.load(p, at);
-      if (!more) griddep_launch_dependents();
-#pragma unroll
-      for (int i = 0; i < T::STRIPS; ++i) now[i].multiply(p, sums[i], present);
-      if (!more) break;
-      if (MODE == 2) tokens.load(p, at);
-      continue;
-    }
+    const Tokens<T> present_tokens = tokens;
+    const Array<Strip, T::STRIPS> present = strips;
+    if (T::AHEAD > 0) load_weights();
+    if (T::AHEAD > 1) tokens.load(p, at);
     // A second launch_dependents does nothing on the GPU. It is here as a compiler barrier, which keeps the loads
     // together and not spread among the arithmetic.
     if (!more) griddep_launch_dependents();
 #pragma unroll
-    for (int i = 0; i < T::STRIPS; ++i) strips[i].multiply(p, sums[i], tokens);
+    for (int i = 0; i < T::STRIPS; ++i) present[i].multiply(p, sums[i], present_tokens);
     if (!more) break;
-    load_weights();
-    tokens.load(p, at);
+    if (T::AHEAD < 1) load_weights();
+    if (T::AHEAD < 2) tokens.load(p, at);
   }
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -145,8 +142,8 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
       totals[i][0] *= Strip::SUM_FACTOR;
       if (split) is_whole = reduction.add(totals[i][0], token, column + i * COLUMNS);
     }
-    if (is_whole) output.store(epilogue, column_terms, m0 + token, n, n_end, totals);
-    token += token_step;
-    if (token < token_end) output.load(epilogue, m0 + token, n, n_end);
+    if (is_whole) output.store(epilogue, column_terms, tile.row(token), n, n_end, totals);
+    token += blockDim.x / COLUMNS;
+    if (token < token_end) output.load(epilogue, tile.row(token), n, n_end);
   }
 }

@@ -10,12 +10,13 @@
 #include "gemm/sm80/main_loop.cuh"
 
 // T is a Tile, of params.cuh. A thread may take 255 registers, so an SM has room for eight warps.
-template <class T, class Terms>
-__global__ void __launch_bounds__(T::THREADS, 256 / T::THREADS) gemm_tiled(const __grid_constant__ Params p) {
+template <class T, class Order, class Terms>
+__global__ void __launch_bounds__(T::THREADS, 256 / T::THREADS) gemm_tiled(const __grid_constant__ Params launch) {
   extern __shared__ __align__(128) u8 memory[];
-  const Scheduler<T> tile(p);
+  Scheduler<T> tile(launch);
   griddep_wait();
   griddep_launch_dependents();
+  const Params& p = Order::of_tile(launch, tile);
   if (tile.token >= p.m) return;
 
   prefetch_terms<T, Terms>(p, tile);

@@ -6,6 +6,7 @@
 //   main loop  warps 0 to 7 are two consumer warpgroups, each with 64 rows of the tile
 //   epilogue   the consumers turn their sums into outputs; with TmaEpilogue, warps 10 and 11 store them
 #include "gemm/sm90/epilogue_direct.cuh"
+#include "gemm/sm90/epilogue_narrow.cuh"
 #include "gemm/sm90/epilogue_split_k.cuh"
 #include "gemm/sm90/epilogue_tma.cuh"
 #include "gemm/sm90/loader.cuh"
@@ -24,7 +25,12 @@ DEVICE void consume(const Params& p, const Ring<C>& ring, u32 index) {
   wait_for_inputs(p);
   do {
     typename C::Store epilogue(p, ring, tile, tiles_done++);
-    C::MainLoop::run(consumer, sums);
+    if (C::Scheduler::GROUPED && !C::SWAP && tile.row + 64 * index >= tile.token_end()) {
+#pragma unroll 1
+      for (int step = 0; step < tile.steps; ++step) consumer.release(consumer.acquire());
+    } else {
+      C::MainLoop::run(consumer, sums);
+    }
     epilogue.finish(sums, consumer.cursor);
   } while (tile.next());
 }
@@ -40,6 +46,7 @@ __global__ void __launch_bounds__(32 * (FIRST_STORE_WARP + 2 * Store::HAS_STORE_
   // The shuffle tells the compiler that a whole warp has one value, so that it can use uniform registers.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
 
+  if (!C::Scheduler::has_work(p)) return;
   if (warp < FIRST_LOADER_WARP && elect_one()) {
     ring.init_barriers(p, warp);
     Store::init_barriers(ring, warp);

@@ -85,10 +85,9 @@ def candidates(problem: Problem, gpu: Gpu, among: Widths | None = None) -> Itera
 
 def _smalls(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
     is_offered = problem.m <= _SMALL_TOKENS[gpu.has_wgmma] and not problem.batch_invariant
-    for strips in small.strip_counts(problem.format, problem.kind.terms) if is_offered else ():
-        choices = small.choices(problem, gpu, strips)
+    for choices in small.choices(problem, gpu) if is_offered else ():
         costs = cost.small_us(problem, gpu, Small(*np.array(choices).T), cost.fitted())
-        if tiling.decodes(problem.format) and problem.m <= _DECODE_TOKENS:
+        if len(choices) > 1 and tiling.decodes(problem.format) and problem.m <= _DECODE_TOKENS:
             costs *= _DECODE_HANDICAP
         # The first is the rule of thumb's, which knows more of how these blocks are placed than their cost does.
         yield from map(Candidate, np.maximum(costs, costs[0] + 1e-3 * np.arange(len(costs))), choices)
@@ -113,4 +112,4 @@ def variants(formats: Iterable[Format], gpu: Gpu, adds: bool = False, gated: boo
         if gpu.has_wgmma:
             yield from (each for kind in sm90_choice.kinds(form, terms) for each in sm90_choice.variants(kind))
         else:
-            yield from (each.kernel(form, terms) for each in sm80.tiles(form) if each.allows(terms))
+            yield from (each.kernel(form, terms) for each in sm80.tiles(form) if each.allows(form, terms, gpu))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvkern.core.formats import DType, ceil_div, round_up
-from nvkern.gemm.packings import PACKINGS, Packing, Records
+from nvkern.gemm.packings import PACKINGS, STRIP_ROWS, Packing, Records, divisor
 from nvkern.interop.view import Layout
 from nvkern.runtime.params import Address, Scalar
 from nvkern.runtime.sources import template
@@ -265,6 +265,11 @@ class Terms:
             return Terms(False, bool(form.packing and form.packing.has_factors), True, half, None, gated)
         return Terms(True, False, False, half, half)
 
+    @staticmethod
+    def grouped(form: Format, gated: bool, out_type: DType) -> "Terms":
+        usual = Terms.usual(form, True, gated)
+        return dataclasses.replace(usual, addend=False, out_type=usual.out_type or out_type)
+
     def cover(self, p: "Product") -> bool:
         return (
             (self.scale_m or not p.scale_m)
@@ -332,7 +337,9 @@ class Product:
 
     @property
     def terms(self) -> Terms:
-        usual = (Terms.usual(self.format, adds, bool(self.gate)) for adds in (False, True))
+        usual = [Terms.usual(self.format, adds, bool(self.gate)) for adds in (False, True)]
+        if self.groups:
+            usual = [Terms.grouped(self.format, bool(self.gate), self.out.dtype)]
         return next((each for each in usual if each.cover(self)), Terms(gated=bool(self.gate)))
 
     @property
@@ -344,6 +351,29 @@ class Product:
     def b_params(self) -> dict[str, Any]:
         factors = {"factors": self.scale_n.params} if self.b.records and self.scale_n else {}
         return self.b.params | {"records": self.b.records.params | factors if self.b.records else {}}
+
+    @property
+    def group_params(self) -> dict[str, Any]:
+        if not (groups := self.groups):
+            return {}
+        lines, records, ids = groups.rows_apart // self.format.line_rows, self.b.records, groups.ids
+        params: dict[str, Any] = {
+            "tiles": groups.tiles,
+            "b_bytes": lines * self.b.stride_bytes,
+            "scales_bytes": groups.rows_apart // STRIP_ROWS * records.strip_bytes if records else groups.scales_bytes,
+            "scale_n_bytes": groups.scale_n_bytes if self.scale_n else 0,
+            "bias_bytes": groups.bias_bytes if self.bias else 0,
+            "count": groups.count,
+            "lines_apart": lines,
+        }
+        if ids:
+            params |= {
+                "ids": ids.data,
+                "id_bytes": ids.dtype.itemsize,
+                "first_id": ids.first,
+                "repeats": divisor(ids.repeats),
+            }
+        return params
 
     @property
     def gate_params(self) -> dict[str, Any]:

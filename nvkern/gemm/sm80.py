@@ -70,14 +70,14 @@ class Tile(NamedTuple):
     def stages(self, form: Format, gpu: Gpu) -> Any:
         return np.minimum(gpu.shared_bytes_each(self.blocks_per_sm) // self.stage_bytes(form), _MAX_STAGES)
 
-    def allows(self, terms: Terms) -> Any:
-        return self.strips >= 1 + terms.gated
+    def allows(self, form: Format, terms: Terms, gpu: Gpu) -> Any:
+        return (self.strips >= 1 + terms.gated) & (self.stages(form, gpu) >= 2)
 
     def suits(self, p: Problem, gpu: Gpu) -> Any:
         can_sum = (self.planes <= ceil_div(p.k, self.step_k)) & (p.m * round_up(p.n, 4) < MAX_SUMMED)
         keeps_order = self.planes * self.warps_k == 1  # all such tiles give the same bits
         fits_grid = ceil_div(p.m, self.tokens << _MAX_BAND_LOG2) <= MAX_GRID[1]
-        exists = self.allows(p.kind.terms) & (self.stages(p.format, gpu) >= 2)
+        exists = self.allows(p.format, p.kind.terms, gpu)
         return exists & fits_grid & (keeps_order if p.batch_invariant else (self.planes == 1) | can_sum)
 
     def where(self, mask: np.ndarray) -> "Tile":
@@ -86,15 +86,20 @@ class Tile(NamedTuple):
     def row(self, index: Any) -> "Tile":
         return Tile(*(int(field[index]) for field in self))
 
-    def kernel(self, form: Format, terms: Terms) -> Variant:
+    def kernel(self, form: Format, terms: Terms, is_grouped: bool = False) -> Variant:
         tile = template("Tile", "Bf16" if form.is_microscaled else form.a, form.b, form.scale, *self[:-1])
-        return variant(FILE, "gemm_tiled", tile, terms)
+        return variant(FILE, "gemm_tiled", tile, "Grouped" if is_grouped else "InOrder", terms)
 
     def plan(self, p: Product, gpu: Gpu) -> Plan:
-        passes, form = Passes(), p.format
-        p = passes.expand(p)
+        passes = Passes()
+        passes.add(self.launch(passes.expand(p), gpu, ceil_div(p.m, self.tokens)))
+        passes.sum(p, self.planes)
+        return Plan({"kernel": "tiled", **self._asdict()}, passes.launches, passes.scratch)
+
+    def launch(self, p: Product, gpu: Gpu, tiles_m: int) -> Launch:
+        form = p.format
         steps, longer_splits = divmod(ceil_div(p.k, self.step_k), self.planes)
-        tiles_m, stages = ceil_div(p.m, self.tokens), int(self.stages(form, gpu))
+        stages = int(self.stages(form, gpu))
         band_log2 = sum(tiles_m > 1 << log2 for log2 in range(_MAX_BAND_LOG2))
         params = {
             **({"a": p.a.params, "b": p.b_params} if p.k else {}),
@@ -103,6 +108,7 @@ class Tile(NamedTuple):
                 if self.planes > 1
                 else {"epilogue": p.epilogue_params}
             ),
+            "groups": p.group_params,
             "m": p.m,
             "n": p.n,
             "a_chunks": _line_bytes(form, round_up(p.k, 32) if form.is_microscaled else p.k)[0] // 16,
@@ -116,10 +122,8 @@ class Tile(NamedTuple):
         grid = (ceil_div(p.n, self.weight_rows) << band_log2, ceil_div(tiles_m, 1 << band_log2), self.planes)
         staging_bytes = self.warps * 16 * (16 * self.strips + 4) * 4  # as in gemm/sm80/epilogue.cuh
         shared_bytes = max(stages * self.stage_bytes(form), staging_bytes)
-        kernel = self.kernel(form, p.terms) if p.k else EMPTY_KERNEL
-        passes.add(Launch(kernel, grid, 32 * self.warps, params, shared_bytes))
-        passes.sum(p, self.planes)
-        return Plan({"kernel": "tiled", **self._asdict()}, passes.launches, passes.scratch)
+        kernel = self.kernel(form, p.terms, bool(p.groups)) if p.k else EMPTY_KERNEL
+        return Launch(kernel, grid, 32 * self.warps, params, shared_bytes)
 
 
 def _line_bytes(form: Format, k: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
 from nvkern.gemm.packings import STEP_K, STRIP_ROWS, divisor
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import BITS, Matrix, Product
+from nvkern.gemm.product import BITS, Format, Matrix, Product
 from nvkern.gemm.tiling import (
     MAX_STAGES,
     Kernel,
@@ -35,6 +35,7 @@ FILE = "gemm/wgmma.cu"
 BUFFER_BYTES = 16384
 _BARRIER_BYTES = 528  # as in gemm/sm90/pipeline.cuh
 _BAND_HEIGHT_LOG2 = 4  # in tiles
+_GROUP_BAND_LOG2 = 3
 _PREFETCH_STEPS = 3
 _EPILOGUES = {Kernel.PERSISTENT: "TmaEpilogue", Kernel.DIRECT: "DirectEpilogue", Kernel.SPLIT_K: "SplitKEpilogue"}
 
@@ -48,6 +49,11 @@ def _main_loop(kind: Kind, t: Tiling, width: int) -> str:
         return "PromotedHalvesLoop"
     # As many steps as have registers for their results.
     return template("PromotedLoop", 1 if t.kernel is Kernel.SPLIT_K or width > 128 else 2 if width > 32 else 4)
+
+
+def group_grain(form: Format, t: Tiling) -> int:
+    """The tokens of a grouped tile cost in multiples of this. Each is a main loop, and those that decode are long."""
+    return (32 if t.tile_m > (64 if decodes(form) else 128) else 16) if t.swap else 64
 
 
 def kernel(kind: Kind, t: Tiling) -> Variant:
@@ -67,9 +73,17 @@ def kernel(kind: Kind, t: Tiling) -> Variant:
     scheduler = "SplitK" if t.kernel is Kernel.SPLIT_K else "Persistent"
     loader = "TwinTmaLoader" if form.scale == "NoScale" else "TmaLoader"
     loop = _main_loop(kind, t, width)
-    if trims(form, t):
+    epilogue = _EPILOGUES[t.kernel]
+    if kind.is_grouped:
+        scheduler, epilogue = "Grouped", "NarrowEpilogue" if t.kernel is Kernel.SPLIT_K else epilogue
+        loop = (
+            template("Trimmed", loop, group_grain(form, t), min(width, 192 if decodes(form) else width))
+            if t.swap
+            else loop
+        )
+    elif trims(form, t):
         loop = template("Trimmed", loop, grain_of(form, width))
-    parts = scheduler, loader, loop, _EPILOGUES[t.kernel], kind.terms
+    parts = scheduler, loader, loop, epilogue, kind.terms
     return variant(FILE, "gemm_wgmma", template("Gemm", tile, *parts))
 
 
@@ -92,17 +106,27 @@ def plan(p: Product, gpu: Gpu, t: Tiling, tail: Tiling | None = None) -> Plan:
         # The product's earlier launches do not write B, and each lets the next start only once all kernels before it
         # are done. So B is complete by then.
         b_is_ready = p.constant_b or bool(passes.launches)
-        passes.add(_launch(part, gpu, tiling, b_is_ready=b_is_ready, is_independent=index > 0))
+        shape = Shape.of(p.format, tiling, part.m, part.n)
+        passes.add(_launch(part, gpu, tiling, shape, b_is_ready=b_is_ready, is_independent=index > 0))
         passes.sum(part, tiling.planes)
     return Plan(config, passes.launches, passes.scratch)
 
 
-def _launch(p: Product, gpu: Gpu, t: Tiling, *, b_is_ready: bool, is_independent: bool) -> Launch:
-    kind, shape, all_steps = (
-        Kind.of(p),
-        Shape.of(p.format, t, p.m, p.n),
-        ceil_div(p.k, step_k(p.format) * depth_of(p.format, t)),
-    )
+def grouped_launch(p: Product, gpu: Gpu, t: Tiling, most_tiles: int) -> Launch:
+    """A SPLIT_K tiling stands for the kernel with that ring and main loop, and NarrowEpilogue."""
+    shape = Shape.of(p.format, t, t.tile_m, p.n)
+    across = shape.down * shape.across
+    order = {"band_units": divisor(across << _GROUP_BAND_LOG2), "height_log2": _GROUP_BAND_LOG2, "units": across}
+    launch = _launch(p, gpu, t, shape, b_is_ready=p.constant_b, is_independent=False)
+    params = {**launch.params, "order": order, "groups": p.group_params, "prefetch": 0, "late_trigger": False}
+    clusters = min(most_tiles * across, max(gpu.sms * t.blocks_per_sm // shape.cluster, 1))
+    return dataclasses.replace(launch, grid=(clusters * shape.cluster, 1, 1), params=params)
+
+
+def _launch(p: Product, gpu: Gpu, t: Tiling, shape: Shape, *, b_is_ready: bool, is_independent: bool) -> Launch:
+    kind, all_steps = Kind.of(p), ceil_div(p.k, step_k(p.format) * depth_of(p.format, t))
+    if p.groups and decodes(p.format) and t.kernel is Kernel.PERSISTENT:
+        all_steps = round_up(all_steps, 2)  # for DecodingLoop. TMA gives zeros past K
     shared_bytes, units = gpu.shared_bytes_each(t.blocks_per_sm), shape.down * shape.across
     steps, longer_splits = divmod(all_steps, t.splits * t.planes)
     params = _operands(p, t, shape) | {
@@ -171,7 +195,9 @@ def _subtiles(p: Product, t: Tiling, shape: Shape, matrix: Matrix) -> dict[str, 
     def of(columns: int) -> TensorMap:
         box = (columns, 64 // p.parts) if t.swap else (64, columns // p.parts)
         swizzled = box[1] * itemsize == 128 or bool(t.swap and p.gate)
-        return TensorMap(matrix.data, itemsize, (p.m, p.n // p.parts), matrix.stride_bytes, box, swizzled)
+        return TensorMap(
+            matrix.data, itemsize, (p.m, p.n // p.parts), matrix.stride_bytes, box, swizzled, ragged=bool(p.groups)
+        )
 
     whole = 128 // itemsize * p.parts
     return {"whole": of(whole), "last": of(shape.columns % whole) if shape.columns % whole else None}
@@ -183,8 +209,9 @@ def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
     token_box = shape.tile_m // 2 if shares_tokens else shape.tile_m
     weight_box = shape.tile_n // 2 if t.multicast and not shares_tokens else shape.tile_n
     token_bytes = 2 * round_up(p.k, 32) if p.format.is_microscaled else p.k * BITS[p.format.a] // 8
-    a = _boxes(TensorMap(p.a.data, 1, (p.m, token_bytes), p.a.stride_bytes, (token_box, 128), swizzled=True))
-    b = _boxes(_weights(p, weight_box, step_k(p.format) * depth_of(p.format, t)))
+    tokens = TensorMap(p.a.data, 1, (p.m, token_bytes), p.a.stride_bytes, (token_box, 128), swizzled=True)
+    a = {"whole": tokens} if p.groups else _boxes(tokens, p.m)
+    b = _boxes(_weights(p, weight_box, step_k(p.format) * depth_of(p.format, t)), ceil_div(p.n, p.format.line_rows))
     return {
         "a": a,
         "b": b,
@@ -196,11 +223,16 @@ def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
     }
 
 
+def _last_weight(p: Product) -> int:
+    """The row at which a stack's starts."""
+    return (p.groups.count - 1) * p.groups.rows_apart if p.groups else 0
+
+
 def _records(p: Product, t: Tiling) -> dict[str, Any]:
     """A box has one step's records for a tile's strips, or with a gate for half of them."""
     if not (records := p.b.records):
         return {}
-    last_row = p.gate.up_row + p.n // 2 if p.gate else p.n
+    last_row = _last_weight(p) + (p.gate.up_row + p.n // 2 if p.gate else p.n)
     sizes = ceil_div(p.k, max(records.block_k, STEP_K)), ceil_div(last_row, STRIP_ROWS) * records.strip_bytes // 8
     rows = depth_of(p.format, t) if records.block_k <= STEP_K else 1
     row_bytes = t.tile_n // p.parts // STRIP_ROWS * records.strip_bytes
@@ -215,7 +247,7 @@ def _records(p: Product, t: Tiling) -> dict[str, Any]:
 def _weights(p: Product, box_rows: int, box_k: int) -> TensorMap:
     form, line_rows = p.format, p.format.line_rows
     itemsize = 8 if line_rows > 1 else 1  # a strip's step has more bytes than a box may count
-    sizes = ceil_div(p.n, line_rows), form.line_bytes(p.k) // itemsize
+    sizes = ceil_div(_last_weight(p) * p.parts + p.n, line_rows), form.line_bytes(p.k) // itemsize
     box = box_rows // line_rows, form.line_bytes(box_k) // itemsize
     whole = TensorMap(p.b.data, itemsize, sizes, p.b.stride_bytes, box, line_rows == 1 and not form.is_microscaled)
     if not p.gate:
@@ -224,9 +256,9 @@ def _weights(p: Product, box_rows: int, box_k: int) -> TensorMap:
     return dataclasses.replace(whole, run=run, apart=p.gate.up_row // line_rows)
 
 
-def _boxes(matrix: TensorMap) -> dict[str, TensorMap | None]:
-    """Only the maps that some tile uses."""
-    whole, rest = divmod(matrix.shape[0], matrix.box[0])
+def _boxes(matrix: TensorMap, lines: int) -> dict[str, TensorMap | None]:
+    """Only the maps that some tile uses, of a matrix or of a stack of ones with this many lines."""
+    whole, rest = divmod(lines, matrix.box[0])
     last = dataclasses.replace(matrix, box=(rest, matrix.box[1]))
     return {"whole": matrix if whole else None, "last": last if rest else None}
 

@@ -18,40 +18,47 @@ MOST_TOKENS = 256
 _LEAST_PAIR_K_TILES = 28  # with fewer, the exchange of sums costs more than the second block saves
 
 
-def _shape(form: Format, strips: int, groups: int) -> tuple[int, int]:
-    """The units in a K tile and the warps on an SM: the most of both that fit the registers."""
+class Registers(NamedTuple):
+    """What a thread holds, and the warps that then fit an SM: the most of both."""
+
+    units: int  # in a K tile
+    ahead: int  # 1: the next K tile's weights load under this one's arithmetic. 2: so do its tokens
+    warps: int
+
+
+def _registers(form: Format, strips: int, groups: int) -> Registers:
     if form.packing and form.packing.bits == 4:
-        return {(1, 1): (2, 32), (2, 1): (2, 24), (4, 1): (1, 24), (1, 2): (1, 32), (2, 2): (2, 16), (4, 2): (1, 16)}[
-            strips, groups
-        ]
+        units = 2 if groups == 1 and form.record_bytes <= 64 else 1
+        return Registers(units, 1, 24 if strips == 1 else 16 if units == 2 else 20)
+    if form.packing and form.b != "Mxfp8":
+        return Registers(2 // max(groups, strips), 1, 24 if groups * strips < 4 else 16)
     if form.scale == "NoScale":
-        return max((4 if form.b == "Mxfp8" else 2) // max(groups, strips), 1), 32 if groups * strips < 4 else 24
+        return Registers((4 if form.packing else 2) // max(groups, strips), 0, 32 if strips == 1 else 20)
     is_heavy = groups * strips > 1 or (form.b == "E2m1" and form.a != "E2m1")
-    return 2, 16 if is_heavy else 24
-
-
-def _unit_k(form: Format) -> int:
-    return (
-        256 // form.packing.bits if form.packing and form.line_rows > 1 else 64 if form.packing else 512 // BITS[form.b]
-    )
+    return Registers(2, 0, 12 if groups * strips == 4 else 16 if is_heavy else 24)
 
 
 def tile_k_and_warps(form: Format, strips: int, groups: int) -> tuple[int, int]:
     """How much of K a warp takes at a time, and the warps that fit an SM."""
-    units, warps = _shape(form, strips, groups)
-    return units * _unit_k(form), warps
+    units, _, warps = _registers(form, strips, groups)
+    bits = form.packing.bits if form.packing else BITS[form.b]
+    return units * (256 if form.line_rows > 1 else 512) // bits, warps
 
 
 def strip_counts(form: Format, terms: Terms) -> tuple[int, ...]:
     """Those that a block may have. Where weights are small, the tokens that each block reads count."""
-    counts = (1, 2) if form.packing else (1,)
-    return tuple(each for each in counts if each > 1) or (2,) if terms.gated else counts
+    return (2,) if terms.gated else (1, 2) if _fills(form) else (1,)
 
 
-def kernel(form: Format, strips: int, groups: int, terms: Terms) -> Variant:
-    units, warps = _shape(form, strips, groups)
-    tile = template("Tile", form.a, form.b, form.scale, strips, groups, units)
-    return variant("gemm/small.cu", "gemm_small", tile, warps, terms)
+def _fills(form: Format) -> bool:
+    """Whether its warps load ahead. As many of them as fit are then the best."""
+    return _registers(form, 1, 1).ahead > 0
+
+
+def kernel(form: Format, strips: int, groups: int, terms: Terms, scheduler: str = "InOrder") -> Variant:
+    units, ahead, warps = _registers(form, strips, groups)
+    tile = template("Tile", form.a, form.b, form.scale, strips, groups, units, ahead)
+    return variant("gemm/small.cu", "gemm_small", tile, scheduler, warps, terms)
 
 
 def variants(form: Format, terms: Terms) -> list[Variant]:
@@ -67,23 +74,33 @@ class Small(NamedTuple):
     strips: Any = 1
 
     def plan(self, p: Product, gpu: Gpu) -> Plan:
-        groups, rows, function = (
-            _groups(p),
-            STRIP_ROWS * self.strips,
-            kernel(p.format, self.strips, _groups(p), p.terms),
-        )
+        return Plan({"kernel": "small", **self._asdict()}, [self.launch(p)])
+
+    def launch(self, p: Product) -> Launch:
+        groups, rows = 1 if p.groups else _groups(p), STRIP_ROWS * self.strips
+        function = kernel(p.format, self.strips, groups, p.terms, "ByIds" if p.groups else "InOrder")
         if p.format.b.startswith("Int4"):  # it scales fp32 sums, which need no factor to stay in range
             p = dataclasses.replace(p, scale_n=None)
-        params = {"a": p.a.params, "b": p.b_params, "epilogue": p.epilogue_params, "m": p.m, "n": p.n, "k": p.k}
-        params |= {"early": WithPdl(p.constant_b), "prefetch": WithPdl(self.prefetch)}
-        grid = (ceil_div(p.n, rows), ceil_div(p.m, 8 * groups), self.splits)
+        params: dict[str, Any] = {
+            "a": p.a.params,
+            "b": p.b_params,
+            "epilogue": p.epilogue_params,
+            "groups": p.group_params,
+        }
+        params |= {"m": p.m, "n": p.n, "k": p.k, "early": WithPdl(p.constant_b), "prefetch": WithPdl(self.prefetch)}
+        grid = (ceil_div(p.n, rows), p.m if p.groups else ceil_div(p.m, 8 * groups), self.splits)
         shared_bytes = self.warps * 8 * groups * (rows + 4) * 4
-        launch = Launch(function, grid, 32 * self.warps, params, shared_bytes, (1, 1, self.splits))
-        return Plan({"kernel": "small", **self._asdict()}, [launch])
+        return Launch(function, grid, 32 * self.warps, params, shared_bytes, (1, 1, self.splits))
 
 
 def _groups(p: Product | Problem) -> int:
     return 1 if p.m <= 8 else 2
+
+
+def filling_warps(blocks: int, warps_per_sm: int, k_tiles: int, gpu: Gpu) -> int:
+    """Those of a block, so that one wave fills each SM; or few, for several waves."""
+    warps = warps_per_sm // (blocks_per_sm := ceil_div(blocks, gpu.sms))
+    return min(warps if warps > 1 and 6 * warps * blocks_per_sm >= 5 * warps_per_sm else max(warps, 4), k_tiles)
 
 
 def evenness(blocks: int, gpu: Gpu) -> float:
@@ -91,7 +108,7 @@ def evenness(blocks: int, gpu: Gpu) -> float:
     return blocks / round_up(blocks, gpu.sms)
 
 
-def choices(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
+def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     """The one that a rule of thumb picks, and then its neighbours."""
     groups, is_plain = _groups(p), p.format.scale == "NoScale"
     tile_k, warps_per_sm = tile_k_and_warps(p.format, strips, groups)
@@ -115,26 +132,43 @@ def choices(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     elif blocks_per_sm > 4 and groups == 1:
         warps = 16 if blocks_per_sm > 8 else 8  # with little arithmetic, many waves of short blocks stream better
     own_k_tiles = ceil_div(k_tiles, splits)
-    warps = max(min(max(warps, 4), own_k_tiles), strips // 2)
+    warps = min(max(warps, 4), own_k_tiles, warps_per_sm)
     is_long = k_tiles > 4 * groups * warps * splits and not p.format.is_microscaled
     default = Small(warps, splits, int(blocks_per_sm <= 4 and (is_long or overlaps or not p.constant_b)), strips)
 
-    others = [default._replace(warps=count) for count in (4, 8, 16) if warps != count <= own_k_tiles]
+    others = [default._replace(warps=count) for count in (4, 8, 16) if warps != count <= min(own_k_tiles, warps_per_sm)]
     if gpu.has_pdl:
         others.append(default._replace(prefetch=1 - default.prefetch))
     if gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1:
-        others.append(
-            default._replace(warps=max(min(warps, 16, ceil_div(k_tiles, 3 - splits)), strips // 2), splits=3 - splits)
-        )
+        others.append(default._replace(warps=min(warps, 16, ceil_div(k_tiles, 3 - splits)), splits=3 - splits))
     return [default, *others]
 
 
+def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
+    tile_k, warps_per_sm = tile_k_and_warps(p.format, strips, _groups(p))
+    tiles, k_tiles = ceil_div(p.n, STRIP_ROWS * strips) * ceil_div(p.m, 8 * _groups(p)), ceil_div(p.k, tile_k)
+    return [
+        Small(filling_warps(tiles * splits, warps_per_sm, ceil_div(k_tiles, splits), gpu), splits, prefetch, strips)
+        for splits in (1, 2)[: 1 + (gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1)]
+        for prefetch in range(1 + gpu.has_pdl)
+    ]
+
+
+def choices(p: Problem, gpu: Gpu) -> list[list[Small]]:
+    """Lists of them. In each, the first is to be preferred, whatever their costs say."""
+    counts = strip_counts(p.format, p.kind.terms)
+    if _fills(p.format):
+        return [[each] for strips in counts for each in _filling(p, gpu, strips)]
+    return [_by_rule(p, gpu, strips) for strips in counts]
+
+
 def named(p: Problem, gpu: Gpu, config: Mapping[str, Any]) -> Small | None:
-    fields = [config.get(name) for name in Small._fields]
-    if (strips := config.get("strips")) not in (counts := strip_counts(p.format, p.kind.terms)):
+    fields: list[Any] = [config.get(name) for name in Small._fields]
+    if len(config) != len(fields) + 1 or any(type(value) is not int for value in fields):
         return None
-    tile_k, most_warps = tile_k_and_warps(p.format, strips, _groups(p))
-    warps = range(max(strips // 2, 1), min(most_warps, max(ceil_div(p.k, tile_k), strips // 2)) + 1)
-    legal = warps, (1, 2) if gpu.has_clusters else (1,), (0, 1), counts
-    fits = all(type(value) is int and value in values for value, values in zip(fields, legal, strict=True))
-    return Small(*fields) if fits and len(config) == len(fields) + 1 and p.m <= MOST_TOKENS else None
+    t = Small(*fields)
+    if t.strips not in strip_counts(p.format, p.kind.terms) or p.m > MOST_TOKENS:
+        return None
+    tile_k, most_warps = tile_k_and_warps(p.format, t.strips, _groups(p))
+    has_warps = 1 <= t.warps <= min(most_warps, ceil_div(p.k, tile_k))
+    return t if has_warps and 1 <= t.splits <= 1 + gpu.has_clusters and t.prefetch in (0, 1) else None

@@ -114,6 +114,7 @@ class Kind(NamedTuple):
     shares_scales: bool = False  # whether each 128 weight rows have one fp32 scale, which saves an instruction a sum
     is_fast: bool = False  # whether FP8 sums may stay in the tensor cores
     is_aligned: bool = True  # whether a gate's up rows start where such a scale does
+    is_grouped: bool = False
 
     @staticmethod
     def of(p: Product) -> "Kind":
@@ -122,7 +123,7 @@ class Kind(NamedTuple):
             p.fast_accumulation and not p.batch_invariant and p.format in FP8_FORMATS and p.format.scale == "NoScale"
         )
         is_aligned = not (shares_scales and p.gate and p.gate.up_row % 128)
-        return Kind(p.format, p.terms, shares_scales, is_fast, is_aligned)
+        return Kind(p.format, p.terms, shares_scales, is_fast, is_aligned, bool(p.groups))
 
     def allows(self, t: Tiling) -> Any:
         """Whether its kernel exists for a tiling that `is_legal` for the format."""
@@ -160,6 +161,7 @@ class Problem(NamedTuple):
             p.has_aligned_rows(16) and (itemsize == 2 or (itemsize > 2 and not p.gate)) and p.n * itemsize % 16 == 0
         )
         paired = not bias or (bias.stride_bytes == bias.dtype.itemsize == 2 and bias.alignment % 4 == 0)
+        paired = paired and not (p.groups and p.groups.bias_bytes % 4)
         out_bytes = itemsize * (2 if p.addend else 1)
         return Problem(Kind.of(p), p.m, p.n, p.k, out_bytes, p.constant_b, by_tma, paired, p.batch_invariant)
 
@@ -171,14 +173,16 @@ class Problem(NamedTuple):
     def steps(self) -> int:
         return ceil_div(self.k, step_k(self.format))
 
+    def can_store(self, t: Tiling) -> Any:
+        return (t.kernel != Kernel.PERSISTENT) | (self.can_store_by_tma & ((t.swap == 1) | self.has_paired_bias))
+
     def suits(self, t: Tiling) -> Any:
         """Whether a tiling that `is_legal` for the format can run this product."""
-        can_store = (t.kernel != Kernel.PERSISTENT) | (self.can_store_by_tma & ((t.swap == 1) | self.has_paired_bias))
         # The scheduler counts the tiles of a band in 32 bits.
         has_few_tiles = ceil_div(self.m, t.tile_m) * ceil_div(self.n, t.tile_n) < 2**27
         can_sum = (t.planes == 1) | (self.m * round_up(self.n, 4) < MAX_SUMMED)
         has_steps = t.splits * t.planes * t.turns <= ceil_div(self.steps, depth_of(self.format, t))
-        return self.kind.allows(t) & can_store & has_few_tiles & can_sum & has_steps
+        return self.kind.allows(t) & self.can_store(t) & has_few_tiles & can_sum & has_steps
 
 
 def trims(form: Format, t: Tiling) -> Any:

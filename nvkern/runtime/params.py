@@ -51,6 +51,7 @@ class TensorMap:
     # turns, and its place counts them.
     run: int = 0
     apart: int = 0
+    ragged: bool = False  # for ptx/tma.cuh's tma_store_rows
 
 
 @dataclass(frozen=True)

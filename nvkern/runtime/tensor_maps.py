@@ -61,16 +61,19 @@ class _Descriptors(dict[int, bytes]):
 
     __slots__ = ("__weakref__", "_doing", "_offset_bytes", "_template")
 
-    def __init__(self, encoder: int, doing: str, is_swizzled: bool, numbers: tuple) -> None:
+    def __init__(self, encoder: int, doing: str, is_swizzled: bool, is_ragged: bool, numbers: tuple) -> None:
         self._offset_bytes, itemsize, rows, columns, stride_bytes, box_rows, box_columns, run, apart = numbers
         self._doing, own = doing, _workspace
+        rank, shape, box, steps = 2, (columns, rows, 1, 1), (box_columns, box_rows, 1, 1), (1, 1, 1)
         if run:
             shape, box = (columns, run, 2, rows // (2 * run)), (box_columns, run, 2, box_rows // (2 * run))
-        else:
-            shape, box = (columns, rows, 1, 1), (box_columns, box_rows, 1, 1)
-        _SIZES.pack_into(own.sizes, 0, *shape, stride_bytes, apart * stride_bytes, run * stride_bytes, *box, 1, 1, 1, 1)
+            rank, steps = 4, (1, apart, run)
+        elif is_ragged:
+            rank, shape = 3, (columns, box_rows, rows + 1, 1)
+            self._offset_bytes -= box_rows * stride_bytes
+        _SIZES.pack_into(own.sizes, 0, *shape, *(step * stride_bytes for step in steps), *box, 1, 1, 1, 1)
         enums = _ENUMS[is_swizzled * box_columns * itemsize]
-        arguments = own.address, _ELEMENTS[itemsize], 4 if run else 2, _STAND_IN_ADDRESS, *own.size_addresses, *enums
+        arguments = own.address, _ELEMENTS[itemsize], rank, _STAND_IN_ADDRESS, *own.size_addresses, *enums
         check((_encode_tiled_at(encoder)(*arguments),), doing)
         self._template = own.map.tobytes()
 
@@ -91,7 +94,12 @@ _shared: weakref.WeakValueDictionary[tuple, _Descriptors] = weakref.WeakValueDic
 def describer(matrix: TensorMap) -> Callable[[tracing.Numbers], Describe]:
     """For a matrix whose sizes may be traced. It and all that it gives need a current context."""
     doing = f"describe {matrix.data.array} to TMA"
-    fixed = check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0), doing), doing, bool(matrix.swizzled)
+    fixed = (
+        check(cuda.cuGetProcAddress(b"cuTensorMapEncodeTiled", 12000, 0), doing),
+        doing,
+        bool(matrix.swizzled),
+        matrix.ragged,
+    )
     sizes = (
         matrix.data.offset_bytes,
         matrix.itemsize,

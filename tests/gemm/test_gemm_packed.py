@@ -38,8 +38,7 @@ SIZES = [(3, 216, 1120), (13, 512, 2400), (139, 421, 2400), (285, 664, 96), (110
 
 
 def smalls(p, problem, gpu):
-    counts = small.strip_counts(p.format, p.terms) if p.m <= 32 else ()
-    return [each.plan(p, gpu) for strips in counts for each in small.choices(problem, gpu, strips)]
+    return [each.plan(p, gpu) for choices in small.choices(problem, gpu) for each in choices if p.m <= 32]
 
 
 def hopper_plans(p, problem, gpu, generator):
@@ -56,7 +55,7 @@ def hopper_plans(p, problem, gpu, generator):
 
 
 def tiled_plans(p, problem, gpu, generator):
-    tiles = generator.sample([each for each in sm80.tiles(p.format) if each.allows(p.terms)], 3)
+    tiles = generator.sample([each for each in sm80.tiles(p.format) if each.allows(p.format, p.terms, gpu)], 3)
     tiles = [each._replace(planes=planes) for each in tiles for planes in (1, 3)]
     return [each.plan(p, gpu) for each in tiles if each.suits(problem, gpu)]
 

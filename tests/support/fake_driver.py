@@ -404,7 +404,7 @@ class FakeDriver:
             return int(cuda.CUresult.CUDA_ERROR_INVALID_CONTEXT)
         if (
             destination % 64
-            or (rank, steps[:rank], interleave) not in ((2, [1] * 2, 0), (4, [1] * 4, 0))
+            or (steps[:rank], interleave) != ([1] * rank, 0)
             or address % 16
             or any(stride % 16 or stride >= 2**40 for stride in strides[: rank - 1])
             or not all(0 < size <= 2**32 for size in shape[:rank])

@@ -43,6 +43,16 @@ DEVICE void tma_store(const TensorMap& map, int x, int y, u32 source) {
                : "memory");
 }
 
+// Stores only the first `rows` of a box of `box_rows`. The map's rows have two dimensions of the same stride, and start
+// a box early. The inner one is a box long, so the other rows lie outside it.
+DEVICE void tma_store_rows(const TensorMap& map, int x, int y, int rows, int box_rows, u32 source) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+      :
+      : "l"(&map), "r"(x), "r"(box_rows - rows), "r"(y + rows), "r"(source)
+      : "memory");
+}
+
 // Waits until this thread's TMA stores have read their source, so that the shared memory can be reused.
 DEVICE void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 

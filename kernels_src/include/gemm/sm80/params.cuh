@@ -2,12 +2,13 @@
 //
 // The weights are mma's rows, in strips of 16, and the tokens its columns, in groups of 8.
 #pragma once
-#include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "weights/reader.cuh"
 
 struct Params {
   Matrix a, b;
   Epilogue epilogue;
+  Groups groups;
   float* planes;  // null, or where the sums go for gemm/sum.cu: [gridDim.z, m, n rounded up to 4]
   int m, n;
   int a_chunks, b_chunks;    // of 16 bytes, in a line of each operand

@@ -71,12 +71,18 @@ struct Subtiles {
 
   DEVICE void run_store_thread(int consumer) const {
     Scheduler tile(p);
-    int stage = 0, last_row = 0, last_column = 0;
+    int stage = 0, last_row = 0, last_column = 0, last_end = 0;
     u32 tiles_done = 0;
     const auto store = [&](int subtile) {
       const int2 at = corner(last_row, last_column, consumer, subtile);
       mbarrier_wait(ready_barrier(consumer, subtile), ~tiles_done & 1);
-      tma_store(map(p.out, subtile), at.x, at.y, shared_address(buffer(consumer, subtile, stage)));
+      const u32 source = shared_address(buffer(consumer, subtile, stage));
+      if constexpr (Scheduler::GROUPED) {
+        const int tokens = C::SWAP ? whole_columns(e.out_type) << C::GATED : 64;
+        tma_store_rows(map(p.out, subtile), at.x, at.y, min(max(last_end - at.y, 0), tokens), tokens, source);
+      } else {
+        tma_store(map(p.out, subtile), at.x, at.y, source);
+      }
     };
     prefetch_tensormap(p.out.whole);
     if (bytes(count() - 1) != BYTES) prefetch_tensormap(p.out.last);
@@ -100,7 +106,7 @@ struct Subtiles {
         tma_prefetch_l2(p.addend.whole, at.x, at.y);
       }
 
-      ++tiles_done, last_row = tile.row, last_column = tile.column;
+      ++tiles_done, last_row = tile.row, last_column = tile.column, last_end = tile.token_end();
       stage = (stage + tile.steps) % ring.stages;
 #pragma unroll 1
       for (int subtile = 0; subtile < borrowed(); ++subtile) {
@@ -260,7 +266,7 @@ struct TmaEpilogue : PlainEpilogue<C> {
   }
 
   DEVICE TmaEpilogue(const Params& p, const Ring<C>& ring, const typename C::Scheduler& tile, u32 tiles_done)
-      : subtiles{p, ring}, terms(p, subtiles.e, tile.row, tile.column), parity(tiles_done & 1) {}
+      : subtiles{p, ring}, terms(p, tile.of_tile(subtiles.e), tile.row, tile.column), parity(tiles_done & 1) {}
 
   DEVICE void finish(Sums& sums, Cursor& cursor) {
     terms.apply(subtiles.e, sums);

@@ -24,20 +24,24 @@ struct OperandLoader {
   DEVICE OperandLoader(const Params& p, const typename C::Scheduler& tile)
       : multicast(tile.shares(p, IS_ROWS ? SAME_ROWS : SAME_COLUMNS)) {
     const int lines = u32(IS_ROWS ? C::tile_rows(p) : C::tile_columns(p)) / LINE_ROWS;
-    const int first = u32(IS_ROWS ? tile.row : tile.column) / LINE_ROWS,
-              end = ceil_div(u32(IS_WEIGHTS ? p.n : p.m), LINE_ROWS);
+    const int first = u32(IS_ROWS ? tile.row : tile.column) / LINE_ROWS;
     const int box = lines >> multicast, skipped = multicast ? tile.rank * box : 0;
+    int end = IS_WEIGHTS ? ceil_div(u32(p.n), LINE_ROWS) : tile.token_end();
+    // A group's tokens may end anywhere, so they come in whole boxes.
+    if (!IS_WEIGHTS && C::Scheduler::GROUPED) end = first + (end - first > box ? lines : box);
     const Boxes& boxes = IS_WEIGHTS ? p.b : p.a;
     x = tile.first_step * STEP_X, y = first + skipped;
     offset = (IS_ROWS ? C::COLUMN_BYTES : 0) + skipped * LINE_BYTES;
     bytes = min(max(end - first, 0), lines) * LINE_BYTES;
     has_lines = y < end;
     map = y + box <= end ? &boxes.whole : &boxes.last;
+    if (IS_WEIGHTS) y += tile.group * p.groups.lines_apart << C::GATED;
     if constexpr (RUN > 0) y = u32(y) / (2 * RUN / LINE_ROWS);
     bytes *= BOXES;
     if (HAS_RECORDS) {
       first_step = tile.first_step, bytes += p.record_bytes << C::GATED;
-      record_x = (u32(tile.row) / STRIP_ROWS >> C::GATED) * (p.records.strip_bytes / 8);
+      record_x = (u32(tile.row) / STRIP_ROWS >> C::GATED) * (p.records.strip_bytes / 8) +
+                 tile.group * int(p.groups.scales_bytes / 8);
     }
   }
 
@@ -201,8 +205,6 @@ struct TmaLoader {
     // copies arrive. A consumer may then hold one stage and wait for a second, whose scales wait for room in a third.
     constexpr bool ARRIVES_LATE = Store::WHOLE_TILES && !Scale::MICRO;
     constexpr int COLUMN_SCALES = C::HAS_COLUMN_SCALES * ceil_div(C::WIDTH, Scale::SPAN);
-    const Scales& of_rows = C::SWAP ? p.b_scales : p.a_scales;
-    const Scales& of_columns = C::SWAP ? p.a_scales : p.b_scales;
     Scheduler tile(p);
     Cursor cursor;
     // Of each 16 columns, the four that one consumer thread has lie together, so that one load reads them.
@@ -212,8 +214,10 @@ struct TmaLoader {
     const auto arrive = [&](int stage) { mbarrier_arrive(ring.full(stage)); };
     wait_for_inputs(p);
     do {
-      const int row_end = min(C::rows(p), tile.row + C::tile_rows(p));
-      const int column_end = min(C::columns(p), tile.column + C::tile_columns(p));
+      const Scales& of_weights = tile.of_tile(p.b_scales);
+      const Scales &of_rows = C::SWAP ? of_weights : p.a_scales, &of_columns = C::SWAP ? p.a_scales : of_weights;
+      const int row_end = min(C::SWAP ? p.n : tile.token_end(), tile.row + C::tile_rows(p));
+      const int column_end = min(C::SWAP ? tile.token_end() : p.n, tile.column + C::tile_columns(p));
       const Gate& gate = p.epilogue.gate;
       const LaneScales<MAX_TILE_ROWS, C::SWAP * C::LOADED_RUN> rows(of_rows, gate, tile.row, row_end, lane);
       const LaneScales<COLUMN_SCALES, !C::SWAP * C::LOADED_RUN, Scale::SPAN> columns(of_columns, gate, tile.column,

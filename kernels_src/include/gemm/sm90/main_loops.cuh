@@ -248,7 +248,7 @@ struct PackedWeights {
 #pragma unroll
     for (int i = 0; B::NORMALIZES && i < 2; ++i) {
       const int place = min(consumer.tile.row + consumer.upper_row() + 8 * i, p.n - 1);
-      reader.inverses[i] = inverse_factor(p.records, weight_row<RUN>(p.epilogue.gate, place));
+      reader.inverses[i] = inverse_factor(consumer.tile.of_tile(p.records), weight_row<RUN>(p.epilogue.gate, place));
     }
   }
 
@@ -286,7 +286,8 @@ struct DecodingLoop {
       wgmma_wait<1>();
     };
     const auto one_step = [&](Array<Fragments, 2>& weights, int step) {
-      constexpr bool FETCHES_BOTH = C::DEPTH == 2 && C::WIDTH <= 128;  // the widest have no registers for that
+      constexpr bool FETCHES_BOTH =
+          C::DEPTH == 2 && C::WIDTH <= (C::Scheduler::GROUPED ? 32 : 128);  // the widest have no registers for that
       const int stage = consumer.acquire();
       const auto first = source.fetch(stage, step, 0), second = FETCHES_BOTH ? source.fetch(stage, step, 1) : first;
       multiply(weights, first, stage, 0);
@@ -297,14 +298,16 @@ struct DecodingLoop {
     sums = {};
     pin(sums);
     // A copy of the step for an odd last one saves up to 3%. It is slow to compile with microscaled weights, and the
-    // widest tiles have no registers for it.
-    constexpr bool HAS_COPY = C::PACKED && C::WIDTH <= 192 && C::DEPTH == 1;
+    // widest tiles have no registers for it. A grouped product has an even number of slices.
+    constexpr bool IS_EVEN = C::DEPTH == 2 || C::Scheduler::GROUPED;
+    constexpr bool HAS_COPY = !IS_EVEN && C::PACKED && C::WIDTH <= 192;
 #pragma unroll 1
     for (int step = 0; step + HAS_COPY < steps; step += 2 / C::DEPTH) {
       one_step(even, step);
-      if (C::DEPTH == 2) continue;
-      if (!HAS_COPY && step + 1 == steps) break;
-      one_step(odd, step + 1);
+      if (!IS_EVEN && !HAS_COPY && step + 1 == steps) break;
+      if (C::DEPTH == 1) one_step(odd, step + 1);
+      // ptxas gives each copy of this loop registers of its own for what is in flight at the loop's edge.
+      if (C::Scheduler::GROUPED && C::WIDTH != 16 && C::WIDTH != 128) wgmma_wait<0>();
     }
     if (HAS_COPY && steps % 2) one_step(even, steps - 1);
     wgmma_wait<0>();
@@ -316,14 +319,14 @@ struct DecodingLoop {
 };
 
 // wgmma's width is a constant, and columns past a tile's end cost as much time and power as real ones. So this has a
-// copy of `Loop` for every GRAIN of the last 32 columns, and runs the narrowest that covers the tile.
-template <class Loop, int GRAIN>
+// copy of `Loop` for every GRAIN of the last RANGE columns, and runs the narrowest that covers the tile.
+template <class Loop, int GRAIN, int RANGE = 32>
 struct Trimmed {
   template <int CUT = 0, class C>
   static DEVICE void run(Consumer<C>& consumer, typename C::Sums& sums) {
     constexpr int COLUMNS = C::WIDTH - CUT;
-    if constexpr (CUT + GRAIN < 32) {
-      if (consumer.p.tile_columns <= COLUMNS - GRAIN) return run<CUT + GRAIN>(consumer, sums);
+    if constexpr (CUT + GRAIN < RANGE) {
+      if (consumer.tile.columns() <= COLUMNS - GRAIN) return run<CUT + GRAIN>(consumer, sums);
     }
     Loop::run(consumer, reinterpret_cast<Floats<COLUMNS / 2>&>(sums));
   }

@@ -3,7 +3,7 @@
 // "Rows" and "columns" are wgmma's: 64 or 128 rows of one operand meet up to WIDTH rows of the other. The tokens are
 // the rows, unless the operands are swapped.
 #pragma once
-#include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "ptx/tma.cuh"
 #include "weights/reader.cuh"
 
@@ -32,6 +32,7 @@ struct Params {
   TensorMap record_map;
   Scales a_scales, b_scales;
   Records records;
+  Groups groups;
   Epilogue epilogue;
   float* planes;  // null, or where SplitKEpilogue leaves its sums for gemm/sum.cu: [gridDim.y, m, n rounded up to 4]
   TileOrder order;
@@ -103,7 +104,7 @@ struct Gemm : Tile {
   using Store = Store_<Gemm>;  // the epilogue
   using Terms = Terms_;
 
-  // With a gate, TMA brings gate rows and their up rows in turn, this many of each (gemm/epilogue.cuh).
+  // With a gate, TMA brings gate rows and their up rows in turn, this many of each (gemm/groups.cuh).
   static constexpr bool GATED = Terms::GATED;
   static constexpr int LOADED_RUN = GATED ? (Tile::PACKED ? STRIP_ROWS : 8) : 0;
 

@@ -5,31 +5,56 @@
 #pragma once
 #include "gemm/sm90/params.cuh"
 
-// As many clusters as fit the GPU take the units in turn, each with all of K. A cluster is one block, or a pair that
-// shares an operand by multicast.
+// What else the kernel asks of a scheduler, with the answers of one that has a single weight for all tokens.
 template <class C>
-struct Persistent {
-  static constexpr bool MAY_PAIR = true;
+struct OneWeight {
+  static constexpr bool GROUPED = false;
+  static constexpr int group = 0;
+
+  const Params& p;
+
+  static DEVICE bool has_work(const Params&) { return true; }
+  DEVICE int token_end() const { return p.m; }  // the tile's tokens from here on are not its to store
+  DEVICE int columns() const { return p.tile_columns; }
+
+  // The scales, records or epilogue of the tile's weight.
+  template <class Part>
+  DEVICE const Part& of_tile(const Part& part) const {
+    return part;
+  }
+};
+
+// A cluster is one block, or a pair that shares an operand by multicast.
+template <bool MAY_PAIR_>
+struct Pairs {
+  static constexpr bool MAY_PAIR = MAY_PAIR_;
+
+  static DEVICE bool is_paired(const Params& p) { return MAY_PAIR && p.multicast != NO_MULTICAST; }
+  static DEVICE bool shares(const Params& p, Multicast operand) { return MAY_PAIR && p.multicast == operand; }
+  static DEVICE u32 first_unit(const Params& p) { return blockIdx.x >> is_paired(p); }
+  static DEVICE u32 clusters(const Params& p) { return gridDim.x >> is_paired(p); }
+};
+
+// As many clusters as fit the GPU take the units in turn, each with all of K.
+template <class C>
+struct Persistent : OneWeight<C>, Pairs<true> {
+  using OneWeight<C>::p;
   static constexpr int first_step = 0;
 
   int rank, steps, row, column;
 
-  static DEVICE bool is_paired(const Params& p) { return p.multicast != NO_MULTICAST; }
-  static DEVICE bool shares(const Params& p, Multicast operand) { return p.multicast == operand; }
-
-  DEVICE explicit Persistent(const Params& p) : rank(blockIdx.x & is_paired(p)), steps(p.steps), p(p) {
-    move_to(blockIdx.x >> is_paired(p));
+  DEVICE explicit Persistent(const Params& p) : OneWeight<C>{p}, rank(blockIdx.x & is_paired(p)), steps(p.steps) {
+    move_to(first_unit(p));
   }
 
   DEVICE bool next() {
-    const u32 following = unit + (gridDim.x >> is_paired(p));
+    const u32 following = unit + clusters(p);
     if (following >= p.order.units) return false;
     move_to(following);
     return true;
   }
 
  private:
-  const Params& p;
   u32 unit;
 
   DEVICE void move_to(u32 index) {
@@ -45,18 +70,72 @@ struct Persistent {
   }
 };
 
+// The same for the tiles of tokens in the table of gemm/groups.cuh. Bands of those go across the weights' rows, where
+// `order.units` counts the units of one. A pair shares its tokens. Each entry is fetched a tile ahead of its use.
+template <class C>
+struct Grouped : Pairs<(C::WIDTH > 64)> {
+  using Base = Pairs<(C::WIDTH > 64)>;
+  using Base::clusters, Base::first_unit, Base::is_paired;
+  static constexpr bool GROUPED = true;
+  static constexpr int first_step = 0;
+
+  int rank, steps, row, column, group;
+
+  // A block with none still waits, so that this kernel cannot end before the preceding one.
+  static DEVICE bool has_work(const Params& p) {
+    if (!p.early) griddep_wait();
+    const bool has_unit = first_unit(p) < p.groups.tiles[0].x * p.order.units;
+    if (!has_unit && blockIdx.x == 0) griddep_wait();
+    return has_unit;
+  }
+
+  DEVICE explicit Grouped(const Params& p) : rank(blockIdx.x & is_paired(p)), steps(p.steps), p(p) {
+    tiles = p.groups.tiles[0].x;
+    fetch(first_unit(p));
+    next();
+  }
+
+  DEVICE bool next() {
+    if (unit >= tiles * p.order.units) return false;
+    const int weights = ((across << is_paired(p)) + rank) * (C::SWAP ? C::tile_rows(p) : C::tile_columns(p));
+    group = entry.x, tokens = entry.z;
+    row = C::SWAP ? weights : entry.y, column = C::SWAP ? entry.y : weights;
+    fetch(unit + clusters(p));
+    return true;
+  }
+
+  DEVICE int token_end() const { return (C::SWAP ? column : row) + tokens; }
+  DEVICE int columns() const { return tokens; }
+
+  template <class Part>
+  DEVICE Part of_tile(const Part& part) const {
+    return of_group(part, p.groups, group);
+  }
+
+ private:
+  const Params& p;
+  int tokens;
+  u32 tiles, unit, across;  // the last two, and `entry`, are of the next tile
+  int4 entry;
+
+  DEVICE void fetch(u32 index) {
+    const TileOrder& order = p.order;
+    unit = index;
+    if (unit >= tiles * order.units) return;
+    const u32 band = unit / order.band_units, within = unit - band * order.band_units.value;
+    const u32 top = band << order.height_log2, height = min(tiles - top, 1u << order.height_log2);
+    across = height >> order.height_log2 ? within >> order.height_log2 : within / height;
+    entry = p.groups.tiles[1 + top + within - across * height];
+  }
+};
+
 // A cluster has one tile, and its blocks split K. With gridDim.y above 1, that many clusters split the tile's K.
 // The tiles of one row lie side by side in the grid, so `order` has bands of height 1.
 template <class C>
-struct SplitK {
-  static constexpr bool MAY_PAIR = false;
-
+struct SplitK : OneWeight<C>, Pairs<false> {
   int rank, first_step, steps, row, column;
 
-  static DEVICE bool is_paired(const Params&) { return false; }
-  static DEVICE bool shares(const Params&, Multicast) { return false; }
-
-  DEVICE explicit SplitK(const Params& p) {
+  DEVICE explicit SplitK(const Params& p) : OneWeight<C>{p} {
     const u32 unit = blockIdx.x / p.cluster, down = unit / p.order.band_units;
     rank = blockIdx.x - unit * p.cluster.value;
     const int split = blockIdx.y * p.cluster.value + rank;

@@ -1,11 +1,12 @@
 // The parameters of gemm/small.cu, and the shape of a warp's K tile.
 #pragma once
-#include "gemm/epilogue.cuh"
+#include "gemm/groups.cuh"
 #include "weights/reader.cuh"
 
 struct Params {
   Matrix a, b;
   Epilogue epilogue;
+  Groups groups;
   int m, n, k;
   int early;     // whether each warp's first weights load before the PDL wait
   int prefetch;  // whether its next weights go to L2 before that wait, which is safe even if they still change
@@ -13,13 +14,13 @@ struct Params {
 
 // A block has STRIPS of 16 weight rows, and GROUPS of 8 tokens. A K tile is UNITS units. In a unit a thread loads 16
 // bytes of each of its lines of weights, and so has RUNS runs (gemm/decode.cuh) of each row.
-template <class A_, class B_, class Scale_, int STRIPS_, int GROUPS_, int UNITS_>
+template <class A_, class B_, class Scale_, int STRIPS_, int GROUPS_, int UNITS_, int AHEAD_>
 struct Tile {
   using A = A_;
   using B = B_;
   using Scale = Scale_;
   using Sums = Array<Floats<4>, GROUPS_>;  // a thread's, of one strip
-  static constexpr int STRIPS = STRIPS_, GROUPS = GROUPS_, UNITS = UNITS_;
+  static constexpr int STRIPS = STRIPS_, GROUPS = GROUPS_, UNITS = UNITS_, AHEAD = AHEAD_;
   static constexpr int M = 8 * GROUPS, N = STRIP_ROWS * STRIPS;
 
   static constexpr int LINE_ROWS = Lines<B>::ROWS, LINES = LINE_ROWS == 1 ? 2 : 1;  // a thread's, in a strip

@@ -12,16 +12,18 @@ struct Tokens {
   Words<2> scales[T::UNITS][T::GROUPS];
 
   // Tokens past the end repeat the last one, and their sums are never stored.
-  DEVICE Tokens(const Params& p, const Position<T>& at, int m0) {
+  template <class Scheduler>
+  DEVICE Tokens(const Params& p, const Position<T>& at, const Scheduler& tile) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
     for (int j = 0; j < T::GROUPS; ++j) {
-      rows[j] = p.a.data + min(m0 + 8 * j + g, p.m - 1) * p.a.stride + at.k * A::BITS / 8;
+      rows[j] = p.a.data + tile.source(min(8 * j + g, tile.count - 1)) * p.a.stride + at.k * A::BITS / 8;
       // An fp32 scale multiplies the accumulators, where a thread holds tokens 2t and 2t + 1. A microscale multiplies
       // the B fragment, where it holds token g.
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        scale_rows[j][i] = scale_row(p.a.scales, min(m0 + 8 * j + (T::FP32_SCALES ? 2 * t + i : g), p.m - 1));
+        scale_rows[j][i] =
+            scale_row(p.a.scales, tile.source(min(8 * j + (T::FP32_SCALES ? 2 * t + i : g), tile.count - 1)));
       }
     }
   }
