@@ -1,6 +1,7 @@
 """What a call's signature decides, worked out once: its plan, allocators and launchers."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nvkern.core import plan
+from nvkern.core.formats import DType, round_up
 from nvkern.core.plan import Arguments, Op, Plan, Signature
 from nvkern.core.strided_copy import with_copies
 from nvkern.interop import general
@@ -22,6 +24,7 @@ from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import Enqueue, Maker, launcher_maker
 from nvkern.tuning import calls, tuning_file
 
+_SCRATCH_ALIGNMENT = 256  # as cudaMalloc gives
 _rehearsed: ContextVar[list[tuple[Signature, tuple]] | None] = ContextVar("rehearsed", default=None)
 
 
@@ -48,6 +51,12 @@ def launchers_of(op: Op, chosen: Plan, device: Device, pdl: bool | None) -> list
 def _layout_reader(layout: Layout) -> Callable[[tracing.Numbers], Layout]:
     shape, strides, dtype = tracing.reader(*layout.shape), tracing.reader(*layout.strides), layout.dtype
     return lambda numbers: Layout(shape(numbers), strides(numbers), dtype)
+
+
+def _scratch_reader(chosen: Plan) -> Callable[[tracing.Numbers], tuple]:
+    """A plan's scratch arrays share one allocation. This gives the byte at which each ends, and the next starts."""
+    sizes = (round_up(each.size * each.dtype.itemsize, _SCRATCH_ALIGNMENT) for each in chosen.scratch.values())
+    return tracing.reader(*itertools.accumulate(sizes))
 
 
 @contextlib.contextmanager
@@ -84,7 +93,7 @@ class Planned:
             for output, source in op.in_place.items()
             if signature.out and layouts[inputs + op.outputs.index(output)] == layouts[op.arrays.index(source)]
         ]
-        self.scratch, self.launcher_makers = [], []
+        self.read_scratch, self.launcher_makers = None, []
         self.is_plain = False
         if self.device_index == HOST:
             self.signature, self.checked = signature, checked
@@ -96,7 +105,7 @@ class Planned:
         self.is_plain = not (other_frameworks(self.adapter, arrays) or self.adapter is general.ADAPTER)
         if not checked.is_empty:
             chosen = with_copies(select_plan(signature, checked, self.device.gpu), signature, checked)
-            self.scratch = [_layout_reader(layout) for layout in chosen.scratch.values()]
+            self.read_scratch = _scratch_reader(chosen) if chosen.scratch else None
             self.launcher_makers = _launcher_makers(op, chosen, self.device, pdl)
 
 
@@ -110,7 +119,10 @@ class Prepared:
         self.guard: Guard | None = None  # made anew when it fails a call of this signature
         self.spans = [read(numbers) for read in planned.spans]  # empty unless the call gives `out`
         self.allocators = [adapter.allocator(read(numbers), index) for read in planned.outputs]
-        self.scratch_allocators = [adapter.allocator(read(numbers), index) for read in planned.scratch]
+        self.allocate_scratch = None
+        if planned.read_scratch:
+            *self.scratch_offsets, size = planned.read_scratch(numbers)
+            self.allocate_scratch = adapter.allocator(Layout((size,), (1,), DType.UINT8), index)
         self.launchers = [make(numbers) for make in planned.launcher_makers]
         if index != HOST:
             self.device = planned.device
@@ -128,20 +140,21 @@ class Prepared:
 
     def launch(self, values: list, scalars: tuple, stream: int) -> list[Any]:
         """`values` holds the given arrays' addresses. Returns the outputs that had to be allocated."""
-        results, scratch = [], []
+        results, scratch = [], None
         for allocate in self.allocators:
             array, address = allocate()
             results.append(array)
             values.append(address)
-        for allocate in self.scratch_allocators:
-            array, address = allocate()
-            scratch.append(array)
+        if self.allocate_scratch:
+            scratch, address = self.allocate_scratch()
             values.append(address)
+            for offset in self.scratch_offsets:
+                values.append(address + offset)
         values += scalars
         for launcher in self.launchers:
             launcher(values, stream)
-        if scratch and not self.adapter.pool_knows_capture and self.device.is_capturing(stream):
-            self.device.hold(stream, scratch)
+        if scratch is not None and not self.adapter.pool_knows_capture and self.device.is_capturing(stream):
+            self.device.hold(stream, [scratch])
         return results
 
     def run_reference(self, views: Sequence[View | None], scalars: tuple) -> list[Any]:
