@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
@@ -29,10 +29,9 @@ def blank(dtype: DType, *shape: int) -> np.ndarray:
 def repeated(values: np.ndarray, layout: Layout) -> np.ndarray:
     """An array of this shape and type, filled with the bits of `values` in the order in which it lies in memory."""
     bits = values.view(f"u{layout.dtype.itemsize}")
-    by_columns = layout.transposed.is_contiguous
-    shape: Sequence[int] = layout.shape[::-1] if by_columns else layout.shape
-    filled = np.resize(bits, shape).view(layout.dtype.numpy)
-    return filled.T if by_columns else filled
+    by_columns = len(layout.shape) > 1 and layout.transposed.is_contiguous
+    filled = np.resize(bits, (layout.transposed if by_columns else layout).shape).view(layout.dtype.numpy)
+    return filled.swapaxes(-1, -2) if by_columns else filled
 
 
 def normal(spread: float = 1.0) -> Draw:

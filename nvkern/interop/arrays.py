@@ -47,7 +47,7 @@ def allocate_beside(array: Any, layouts: Sequence[Layout], device: int, stream: 
 
 
 def transposed(array: Any) -> Any:
-    """The transpose of a 2-D array, with no copy, as an argument for any op.
+    """The transpose of a matrix, or of each matrix of a stack, with no copy, as an argument for any op.
 
     It is for frameworks such as JAX, where `.T` copies. A weight stored as `[N, K]` becomes a GEMM's `[K, N]` operand.
     """
@@ -55,9 +55,9 @@ def transposed(array: Any) -> Any:
         return array.array
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"array is a {type(array).__name__}; expected a NumPy, CuPy or torch array, or one with DLPack")
-    if len(getattr(array, "shape", (0, 0))) != 2:
-        raise ValueError(f"array has shape {tuple(array.shape)}; expected two dimensions")
-    return array.T if adapter_of(array) else general.Transposed(array)
+    if len(getattr(array, "shape", (0, 0))) not in (2, 3):
+        raise ValueError(f"array has shape {tuple(array.shape)}; expected two dimensions, or three for a stack")
+    return array.swapaxes(-1, -2) if adapter_of(array) else general.Transposed(array)
 
 
 def stream_handle(stream: Any) -> int:

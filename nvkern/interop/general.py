@@ -73,7 +73,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Transposed:
-    """The transpose of a 2-D array whose framework has no strided views."""
+    """The transpose of a matrix, or of each in a stack, whose framework has no strided views."""
 
     array: Any
 
@@ -114,8 +114,10 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
     view = dlpack.read(capsule)
     if view.device != dlpack.device_index(*producer.__dlpack_device__()):
         raise ValueError("gave a DLPack capsule on another device than its __dlpack_device__ names")
-    if isinstance(array, Transposed) and len(view.layout.shape) != 2:
-        raise ValueError(f"is the transpose of an array of shape {view.layout.shape}; expected two dimensions")
+    if isinstance(array, Transposed) and len(view.layout.shape) not in (2, 3):
+        raise ValueError(
+            f"is the transpose of an array of shape {view.layout.shape}; expected two dimensions, or three"
+        )
     layout = view.layout.transposed if isinstance(array, Transposed) else view.layout
     writable = view.writable and not _is_jax(producer)  # JAX arrays are immutable, though their capsules do not say so
     view = View.of(view.address, layout.shape, layout.strides, layout.dtype, view.device, writable)

@@ -40,7 +40,9 @@ class Layout:
 
     @property
     def transposed(self) -> "Layout":
-        return Layout(self.shape[::-1], self.strides[::-1], self.dtype, self.alignment)
+        """Of a stack, each matrix is."""
+        shape, strides = (each[:-2] + each[:-3:-1] for each in (self.shape, self.strides))
+        return Layout(shape, strides, self.dtype, self.alignment)
 
     @property
     def is_contiguous(self) -> bool:

@@ -59,7 +59,7 @@ def _traced_call(
 
 
 def _traced_transposed(array: torch.Tensor) -> torch.Tensor:
-    return array.t()
+    return array.mT
 
 
 def _define(name: str, schema: str, run: Any, fake: Any) -> None:

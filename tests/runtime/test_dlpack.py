@@ -55,8 +55,8 @@ class Foreign(Backend):
         self.inner, self.on_gpu = inner, inner.on_gpu
 
     def put(self, array):
-        if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
-            return nvkern.transposed(self.put(array.T))
+        if array.ndim in (2, 3) and not array.flags.c_contiguous and array.swapaxes(-1, -2).flags.c_contiguous:
+            return nvkern.transposed(self.put(array.swapaxes(-1, -2)))
         return Producer(self.inner.put(array.copy(order="C")))
 
     def get(self, array):
@@ -277,13 +277,13 @@ def test_transposed_copies_nothing_and_undoes_itself(framework):
     assert general.borrow(nvkern.transposed(nvkern.transposed(array)), stream).view == plain
 
 
-def test_transposed_takes_only_a_matrix():
+def test_transposed_takes_only_a_matrix_or_a_stack():
     with pytest.raises(TypeError, match=r"^array is a list"):
         nvkern.transposed([[1.0]])
     with pytest.raises(ValueError, match=r"^array has shape \(3,\)"):
         nvkern.transposed(np.zeros(3))
-    with pytest.raises(ValueError, match=r"^scale .*\(2, 2, 2\).*two dimensions"):
-        nvkern.swizzle_scales(nvkern.transposed(Producer(np.zeros((2, 2, 2), np.uint8))))
+    with pytest.raises(ValueError, match=r"^scale .*\(2, 2, 2, 2\).*two dimensions"):
+        nvkern.swizzle_scales(nvkern.transposed(Producer(np.zeros((2, 2, 2, 2), np.uint8))))
 
 
 def test_under_jax_jit_the_error_says_what_to_do():

@@ -192,8 +192,8 @@ class Jax(Backend):
 
         if array is None:
             return None
-        if array.ndim == 2 and array.flags.f_contiguous and not array.flags.c_contiguous:
-            return nvkern.transposed(self.put(array.T))
+        if array.ndim in (2, 3) and not array.flags.c_contiguous and array.swapaxes(-1, -2).flags.c_contiguous:
+            return nvkern.transposed(self.put(array.swapaxes(-1, -2)))
         return jax.device_put(array.copy(order="C"), jax.devices(self.platform)[0])
 
     def get(self, array):
