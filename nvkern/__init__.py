@@ -10,6 +10,8 @@ from nvkern.ops.linear.tgv import tgv_gemm, tgv_gemm_sm100
 from nvkern.ops.mhc.mhc_post import mhc_post
 from nvkern.ops.mhc.mhc_pre import mhc_pre_big_fuse, mhc_pre_big_fuse_with_prenorm
 from nvkern.ops.mhc.mhc_project import hc_head, mhc_fused_post_pre, mhc_pre
+from nvkern.ops.moe.grouped_mm import grouped_mm, scaled_grouped_mm
+from nvkern.ops.moe.layer import moe
 from nvkern.ops.moe.route import moe_route
 from nvkern.ops.quant.dequantize import dequantize
 from nvkern.ops.quant.quantize import quantize
@@ -30,6 +32,7 @@ __all__ = [
     "SwizzleType",
     "dequantize",
     "fused_weighted_swiglu_act_quant",
+    "grouped_mm",
     "hc_head",
     "linear",
     "mhc_fused_post_pre",
@@ -37,10 +40,12 @@ __all__ = [
     "mhc_pre",
     "mhc_pre_big_fuse",
     "mhc_pre_big_fuse_with_prenorm",
+    "moe",
     "moe_route",
     "quantize",
     "scaled_addmm",
     "scaled_addmm_",
+    "scaled_grouped_mm",
     "scaled_mm",
     "swizzle_scales",
     "tgv_gemm",

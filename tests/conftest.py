@@ -47,7 +47,7 @@ def pytest_sessionstart(session):
         with sm_80_paths():
             portable = get_device(0).gpu
         gpus = (get_device(0).gpu, portable)
-        ops = [op for op in OPS.values() if op.name != "linear"]  # its tests use few of its many kernels
+        ops = [op for op in OPS.values() if op.name not in ("linear", "moe")]  # their tests use few of their kernels
         compile_missing(program_of(each, gpu) for gpu in gpus for op in ops for each in variants_of(op, gpu))
 
 

@@ -25,6 +25,9 @@ _ROW_SIZES = [(1, 4096), (16, 7168), (256, 4096), (8192, 7168)]
 # The other formats of these ops are planned as those of `scaled_mm`, or as bf16 is.
 _FORMATS = {"scaled_addmm": ("fp8_128x128", "fp8_row"), "tgv_gemm": ("bf16", "mxfp8", "mxfp4", "nvfp4")}
 _FORMATS["linear"] = ("int4", "int4+swiglu", "nvfp4", "fp8_128x128", "fp8_128x128+fp8")
+_FORMATS["moe"] = ("int4", "bf16", "fp8_128x128+fp8")
+_OWN_SIZES = {"moe": [(tokens, 128, 8, 2048, 768) for tokens in (1, 8, 16, 64, 256, 1024, 8192)]}
+_OWN_SIZES |= dict.fromkeys(("grouped_mm", "scaled_grouped_mm"), tuple((m, 64, 1536, 2048) for m in (64, 4096, 65536)))
 
 
 def _weight_calls():
@@ -48,7 +51,7 @@ def calls():
     for name in samples.names():
         sample = samples.sample_of(name)
         for format in _FORMATS.get(name, sample.formats):
-            for sizes in _sizes(sample):
+            for sizes in _OWN_SIZES.get(name) or _sizes(sample):
                 yield f"{name} {format} {','.join(map(str, sizes))}", samples.rehearse(name, sizes, format)[-1][0]
     yield from _weight_calls()
 

@@ -43,7 +43,7 @@ def ragged_calls():
     # These import torch, which the processes that compile should not wait for.
     from nvkern.ops.linear.packing import MXFP8_UNPACK
     from tests import sweep
-    from tests.support import gemm_cases, op_calls, weight_cases
+    from tests.support import gemm_cases, moe_cases, op_calls, weight_cases
 
     calls = [op_calls.call_of(name, tokens) for name in op_calls.EVERY_CALL for tokens in (5, 301)]
     calls += [op_calls.swiglu((7,), 397, gemm_cases.FP16), op_calls.mhc("mhc_post", (5,), 135)]
@@ -70,6 +70,24 @@ def ragged_calls():
     for name, m in itertools.product(("uint4", "nvfp4", "fp8_128x128"), GEMM_ROWS):
         packed.append(weight_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1056, ordered=True))
     calls += map(op_calls.linear, packed)
+    experts = [
+        moe_cases.random_case(name, tokens, dtype=dtype, top_k=top_k, width=width, inner=inner, **more)
+        for (name, more), dtype in itertools.product(weight_cases.DECODERS, (gemm_cases.BF16, gemm_cases.FP16))
+        for tokens, top_k, width, inner in [
+            (1, 9, 96, 32),
+            (5, 3, 96, 32),
+            (85, 3, 96, 32),
+            (85, 3, 160, 160),
+            (85, 3, 160, 128),
+        ]
+    ]
+    experts += [
+        moe_cases.random_case(name, 85, width=128 * MOST_STAGES + 160, inner=32, **more)
+        for name, more in moe_cases.KINDS.values()
+    ]
+    experts += [
+        moe_cases.grouped_case(name, [130, 0, 77], 5, n=n) for name in moe_cases.GROUPED_FORMATS for n in (37, 136)
+    ]
     swept = [case for case in map(sweep.draw, range(SWEPT_CASES)) if not case.mistake]
 
     with preparation.rehearsal() as made:
@@ -80,6 +98,8 @@ def ragged_calls():
             weight_cases.Weight.random(format, (2, 37, 352)).packed(sweep.BACKENDS["numpy"]).unpack()
         for call in calls:
             call()
+        for case in experts:
+            case.bind(sweep.BACKENDS["numpy"])()
         for case in swept:
             case.call(case.out)
     return made + [each for name in samples.names() for each in samples.rehearse(name)]
@@ -107,8 +127,8 @@ def gemm_plans(choose, p, gpu):
     yield from choose(p, gpu)
     if p.k and gpu.has_wgmma and sm90.can_load(p):
         problem = tiling.Problem.of(p)
-        for strips in small.strip_counts(p.format, p.terms) if p.m <= 16 else ():
-            yield from (each.plan(p, gpu) for each in small.choices(problem, gpu, strips))
+        if p.m <= 16:
+            yield from (each.plan(p, gpu) for each in itertools.chain(*small.choices(problem, gpu)))
         table = tiling.table(p.format, sm90_choice.widths(problem.kind))
         kinds = {
             (sm90.kernel(problem.kind, each), each.multicast, each.splits > 1, each.planes > 1): each

@@ -201,7 +201,7 @@ def draw(seed):
     for label, array in call.arrays.items():
         if label in WEIGHTS:
             unit = 16 // array.itemsize
-            call = call.having({label: sliced(array, unit * rng.randrange(3), unit * rng.randrange(3))})
+            call = call.having({label: sliced(array, unit * rng.randrange(3), unit * rng.randrange(3), label)})
         elif family is not draw_gemm and (family is not draw_sampled or label in call.rehearsed()[-1][0].op.rules):
             call = call.having({label: any_layout(rng, array)})
 

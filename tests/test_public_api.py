@@ -36,6 +36,15 @@ SIGNATURES = {
     "linear": (
         f"x, weight, bias=None, *, addend=None, activation=None, clamp_limit=None, fp8_activations=False, {LAUNCH}"
     ),
+    "moe": (
+        "x, expert_ids, expert_weights, gate_up, down, *, gate_up_bias=None, down_bias=None, addend=None, "
+        f"activation='swiglu', clamp_limit=None, fp8_activations=False, first_expert=0, {LAUNCH}"
+    ),
+    "grouped_mm": f"mat_a, mat_b, *, offs=None, bias=None, out_dtype=None, {LAUNCH}",
+    "scaled_grouped_mm": (
+        f"mat_a, mat_b, {SCALING}, bias=None, offs=None, output_dtype='bfloat16', contraction_dim=(), "
+        f"use_fast_accum=False, *, {LAUNCH}"
+    ),
     "PackedWeight": "data, scale, format, *, group_size=None, order=None, stream=None",
     "PackedWeight.unpack": "self, *, stream=None",
     "PackedWeight.copy_": "self, data, scale, *, stream=None",

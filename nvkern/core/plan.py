@@ -17,6 +17,7 @@ from nvkern.runtime.sources import Variant
 
 # A call's arguments by name. An array is a `Layout` in `infer` and `choose`, and a NumPy array in `reference`.
 Arguments = SimpleNamespace
+SUM_ERROR = 2**-7  # of a typical result: room for sums in another order, even in FP8 tensor cores' 14 bits
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ class Sample:
     call: Callable[..., Any]  # takes a format and the sizes, and calls the public function on `sampling.blank` arrays
     sizes: Mapping[str, int]  # the token count first, each with a small value
     formats: tuple[str, ...] = ("bf16",)  # the default first
-    usual_size: int | None = 4096  # what `nvkern bench` takes for each size but the token count; None: its own value
+    usual_sizes: tuple[int, ...] | None = None  # what `nvkern bench` takes after the token count; None: 4096 for each
+    tokens_repeat: bool = True  # whether a batch that repeats its first tokens also repeats their results
     # Those of the op's `variants` that one format needs, for an op with too many to warm up all.
     variants: Callable[[str, Gpu], Iterable[Variant]] | None = None
 
@@ -136,6 +138,8 @@ class Op:
     # Gives valid random values for some of a call's arrays, from all its layouts and options, and a generator. It must
     # give every array of integers, such as offsets or ids. The other arrays get `sampling.ordinary` values.
     operands: Maker = field(default_factory=by_array)
+    # By how much of a typical element two right results of a call may differ, beyond one step of their type
+    tolerance: Callable[[Arguments], float] = lambda a: SUM_ERROR
     public_name: str = ""  # the function or class through which users reach it; by default `name`
     aliases: tuple[str, ...] = ()  # other public names of the same
     sample: Sample | None = None  # None: another op of the same public name has it
@@ -180,6 +184,10 @@ class Signature:
 
     def by_name(self) -> Arguments:
         return Arguments(**dict(zip((*self.op.arrays, *self.op.options), self.arrays + self.options, strict=True)))
+
+    @property
+    def tolerance(self) -> float:
+        return self.op.tolerance(self.by_name())
 
 
 @dataclass(frozen=True)

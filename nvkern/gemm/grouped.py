@@ -124,6 +124,5 @@ def variants(formats: Iterable[Format], gpu: Gpu, gated: bool) -> Iterator[Varia
             yield from (_tile(form, tokens).kernel(form, terms, is_grouped=True) for tokens in _TILED)
             continue
         for kind in (each._replace(is_grouped=True) for each in sm90_choice.kinds(form, terms) if not each.is_fast):
-            yield from (
-                sm90.kernel(kind, _tiling(kind, tokens, 0, n)) for tokens in _widths(form, gpu) for n in (128, 256)
-            )
+            sizes = (256,) if gated and kind.shares_scales and kind.is_aligned else (128, 256)  # a gate of whole blocks
+            yield from (sm90.kernel(kind, _tiling(kind, tokens, 0, n)) for tokens in _widths(form, gpu) for n in sizes)

@@ -80,7 +80,7 @@ class GpuBench:
         checked = plan.check(signature)
         self._op, self._pdl, self._device, self._stream = signature.op, call.pdl, device, device.own_stream
         self._replay_us, self._scalars = replay_us, samples.scalars_of(signature.op)
-        self._plans = plans
+        self._plans, self._tolerance = plans, signature.tolerance
         self.configs: Sequence[Mapping[str, Any]] = [dict(each.config) for each in self._plans]
 
         inputs = [
@@ -148,7 +148,7 @@ class GpuBench:
         except Error as error:
             self._device.synchronise(self._stream)  # raises if the context is lost, and with it every later result
             return str(error).partition("\n")[0]
-        return comparison.difference(self._op.outputs, results, self._expected)
+        return comparison.difference(self._op.outputs, results, self._expected, self._tolerance)
 
     def other_pdl(self, config: Config) -> bool | None:
         chosen = self._plan(config)

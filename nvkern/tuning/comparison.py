@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from nvkern.core.formats import DType
+from nvkern.core.plan import SUM_ERROR
 from nvkern.core.sampling import PERIOD
 from nvkern.reference.formats import widen
 
 _CHUNK = 1 << 22  # elements compared at once
-_SUM_ERROR = 2**-7  # of a typical result: room for sums in another order, even in FP8 tensor cores' 14 bits
 
 
-def _count_wrong(got: np.ndarray, expected: np.ndarray) -> int:
+def _count_wrong(got: np.ndarray, expected: np.ndarray, tolerance: float) -> int:
     import ml_dtypes
 
     bits = f"u{expected.itemsize}"
@@ -22,16 +22,18 @@ def _count_wrong(got: np.ndarray, expected: np.ndarray) -> int:
     sample = widen(expected[:PERIOD])
     typical = np.sqrt(np.mean(np.square(np.nan_to_num(sample, posinf=0, neginf=0))))
     ours, theirs = widen(got[differ]), widen(expected[differ])
-    allowed = float(ml_dtypes.finfo(expected.dtype).eps) * np.maximum(abs(ours), abs(theirs)) + _SUM_ERROR * typical
+    allowed = float(ml_dtypes.finfo(expected.dtype).eps) * np.maximum(abs(ours), abs(theirs)) + tolerance * typical
     return int((~(np.isfinite(allowed) & (abs(ours - theirs) <= allowed))).sum())
 
 
-def difference(names: Sequence[str], results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> str | None:
-    """None if each element is within one step of its type, plus a sum's error. Integers and E8M0 must be equal."""
+def difference(
+    names: Sequence[str], results: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: float = SUM_ERROR
+) -> str | None:
+    """None if each element is within one step of its type, plus `Op.tolerance`. Integers and E8M0 must be equal."""
     for name, got, wanted in zip(names, results, expected, strict=True):
         got, wanted = got.reshape(-1), wanted.reshape(-1)
         with np.errstate(all="ignore"):
             chunks = (slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK))
-            if wrong := sum(_count_wrong(got[chunk], wanted[chunk]) for chunk in chunks):
+            if wrong := sum(_count_wrong(got[chunk], wanted[chunk], tolerance) for chunk in chunks):
                 return f"{wrong} of the {wanted.size} elements of {name} are wrong"
     return None

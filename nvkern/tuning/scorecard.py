@@ -61,7 +61,7 @@ def _row(call: UsualCall, chosen: Plan, device: Device, replay_us: Callable[[Any
         with contextlib.ExitStack() as stack:
             inputs, expected = call.inputs_and_results()
             bench = GpuBench(Call(signature, None, None), [chosen], device, replay_us, stack, inputs)
-            if found := comparison.difference(signature.op.outputs, bench.results(None), expected):
+            if found := comparison.difference(signature.op.outputs, bench.results(None), expected, signature.tolerance):
                 return dataclasses.replace(row, status="wrong", reason=found)
             (time_us,) = bench.times_us([DEFAULT], _REPLAYS)
     except (Error, MemoryError) as error:

@@ -29,7 +29,7 @@ def results(signature: Signature, scalars: tuple, put: Put = lambda values, layo
     def place(values: Any, layout: Layout) -> Any:
         if layout.is_contiguous:
             return put(np.ascontiguousarray(values), layout)
-        return transposed(put(np.ascontiguousarray(values.T), layout.transposed))
+        return transposed(put(np.ascontiguousarray(values.swapaxes(-1, -2)), layout.transposed))
 
     pairs = zip(operands.values_of(signature), signature.arrays, strict=True)
     arrays = tuple(layout and place(values, layout) for values, layout in pairs)
@@ -42,6 +42,8 @@ def difference(name: str, index: int, format: str | None = None) -> str | None:
     for signature, scalars in samples.rehearse(name, format=format):
         buffers = results(signature, scalars, lambda values, layout: Buffer.from_numpy(values, layout, index))
         on_gpu = [buffer.to_numpy() for buffer in buffers]
-        if found := comparison.difference(signature.op.outputs, on_gpu, results(signature, scalars)):
+        if found := comparison.difference(
+            signature.op.outputs, on_gpu, results(signature, scalars), signature.tolerance
+        ):
             return found
     return None

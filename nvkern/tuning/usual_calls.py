@@ -17,6 +17,7 @@ from nvkern.tuning import operands, samples, self_check, tokens
 # Block scales come in tiles of 128 tokens, so only multiples of that repeat. The odd factor keeps the tokens a power of
 # two apart from being alike, which would hide a kernel that takes one tile for another.
 _DISTINCT_TOKENS = 3 * 128
+_USUAL_SIZE = 4096
 TOKEN_COUNTS = (8, 128, 4096)  # decode, a middling batch and prefill
 
 
@@ -56,7 +57,8 @@ class UsualCall:
         return 2 * math.prod(self.sizes) if list(self.shape) == ["M", "N", "K"] else None
 
     def inputs_and_results(self) -> tuple[list[np.ndarray | None], list[np.ndarray]]:
-        whole, (short, scalars) = self.signature, self._rehearsed(min(self.sizes[0], _DISTINCT_TOKENS))
+        distinct = min(self.sizes[0], _DISTINCT_TOKENS) if samples.sample_of(self.name).tokens_repeat else self.sizes[0]
+        whole, (short, scalars) = self.signature, self._rehearsed(distinct)
         inputs = zip(operands.values_of(short), whole.arrays, strict=True)
         results = zip(self_check.results(short, scalars), plan.check(whole).outputs, strict=True)
         return (
@@ -79,6 +81,6 @@ def select(names: Sequence[str], format: str | None) -> list[UsualCall]:
     for name in dict.fromkeys(samples.aliases().get(name, name) for name in names):
         sample = samples.sample_of(name)
         samples.rehearse(name, format=format)  # refuses a format that the op lacks
-        others = [sample.usual_size or size for size in list(sample.sizes.values())[1:]]
+        others = sample.usual_sizes or [_USUAL_SIZE] * (len(sample.sizes) - 1)
         found += [UsualCall(name, format or sample.formats[0], (count, *others)) for count in TOKEN_COUNTS]
     return found

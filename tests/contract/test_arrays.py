@@ -50,7 +50,7 @@ def test_the_stride_of_an_axis_of_length_one_means_nothing(strided, name, stride
 @pytest.mark.parametrize("name", EVERY_CALL)
 def test_an_input_may_be_a_slice_and_a_misaligned_weight_is_refused(strided, name, where):
     call = call_of(name)
-    moved = {label: sliced(array, *SLICES[where]) for label, array in call.arrays.items()}
+    moved = {label: sliced(array, *SLICES[where], label) for label, array in call.arrays.items()}
     for label in set(WEIGHTS) & set(moved) if where != "aligned column slice" else ():
         with pytest.raises(ValueError, match=naming(label) + ".* 16 bytes"):
             call.having({label: moved.pop(label)}).results(strided)
@@ -114,7 +114,7 @@ def test_a_jax_output_is_refused(platform):
 def test_an_output_that_overlaps_an_input_is_refused_even_when_its_plan_is_warm(strided, name):
     call = call_of(name)
     ready, blanks = call.on(strided), call.blanks()
-    memory = strided.upload(np.zeros(1 << 20, np.uint8))
+    memory = strided.upload(np.zeros(1 << 22, np.uint8))
     for label in ready.arrays:
         moved = ready.having({label: strided.window(memory, 1 << 19, call.arrays[label])})
         others = [strided.put(blank) for blank in blanks[1:]]

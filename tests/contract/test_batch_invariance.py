@@ -74,6 +74,16 @@ def mhc(op, on_gpu):
     return of_rows(call)
 
 
+def grouped(name, on_gpu):
+    """However many rows there are, they all fall in the second group."""
+    call = op_calls.sampled(name, DISTINCT)
+    return of_rows(
+        call.having(
+            {"offs": np.full_like(call.arrays["offs"], MOST_TOKENS) * (np.arange(len(call.arrays["offs"])) > 0)}
+        )
+    )
+
+
 def by_rows(make, *arguments):
     return lambda on_gpu: of_rows(make(*arguments))
 
@@ -94,6 +104,7 @@ CASES = {
     },
     "swiglu": by_rows(op_calls.swiglu, (DISTINCT,), 416),
     **{name: by_rows(op_calls.sampled, name, DISTINCT) for name in op_calls.SAMPLED},
+    **{name: functools.partial(grouped, name) for name in ("grouped_mm", "scaled_grouped_mm")},
 }
 
 

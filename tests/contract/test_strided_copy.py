@@ -154,7 +154,9 @@ def misplaced(name, tokens=37):
     call = call_of(name, tokens)
     if name == "swiglu":
         return call.having({"x": call.arrays["x"].copy("F")})
-    return call.having({label: sliced(array, 3, 1) for label, array in call.arrays.items() if label not in WEIGHTS})
+    return call.having(
+        {label: sliced(array, 3, 1, label) for label, array in call.arrays.items() if label not in WEIGHTS}
+    )
 
 
 @pytest.mark.parametrize("kind", [Array, GuardedArray, Producer])

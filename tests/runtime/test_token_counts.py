@@ -96,7 +96,7 @@ def signature_of(name, gives_out=False):
 
 def sample(name, format=None, width=4096):
     declared = samples.sample_of(name)
-    sizes = [2, *(width if declared.usual_size else size for size in list(declared.sizes.values())[1:])]
+    sizes = [2, *(size if declared.usual_sizes else width for size in list(declared.sizes.values())[1:])]
     return samples.rehearse(name, sizes, format)[-1][0]
 
 

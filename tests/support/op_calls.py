@@ -11,14 +11,15 @@ import numpy as np
 import nvkern
 from nvkern.core import dispatch, plan, preparation
 from nvkern.tuning import comparison, operands, samples
-from tests.support import gemm_cases, mhc_cases, weight_cases
+from tests.support import gemm_cases, mhc_cases, moe_cases, weight_cases
 from tests.support.backends import bits
 from tests.support.guarded import placed, poison
 from tests.support.quantizing import BF16, assert_accurate, assert_same, normal
 
 # Refused, and never copied, unless their rows along K are contiguous and aligned to 16 bytes.
 COLUMN_MAJOR_WEIGHTS = ("b", "mat_b", "mat2")
-WEIGHTS = (*COLUMN_MAJOR_WEIGHTS, "weight", "fn", "hc_fn")
+WEIGHTS = (*COLUMN_MAJOR_WEIGHTS, "weight", "fn", "hc_fn", "gate_up", "down")
+STACKS = ("mat_b", "scale_b", "gate_up", "down")  # with three axes, they lie as one tall matrix
 
 
 def flat(result):
@@ -181,6 +182,11 @@ def linear(case):
     return Call.of(pack_and_multiply, arguments | packing, judge)
 
 
+def experts(case):
+    """For plain weights. The sample of `moe` has packed ones."""
+    return Call.of(case.function, case.arguments(), lambda results, *more: case.judge(results[0], *more))
+
+
 def sampled(name, tokens, format=None):
     """An op's own sample call, on its own operands, judged as `nvkern check` does."""
     _, *sizes = samples.sample_of(name).sizes.values()
@@ -191,7 +197,7 @@ def sampled(name, tokens, format=None):
         return dispatch.call(op, tuple(map(arrays.get, op.arrays)), signature.options, scalars, out, pdl, stream)
 
     def judge(results, *_):
-        assert comparison.difference(op.outputs, results, flat(function(**arrays))) is None
+        assert comparison.difference(op.outputs, results, flat(function(**arrays)), signature.tolerance) is None
 
     arrays = {
         label: each for label, each in zip(op.arrays, operands.values_of(signature), strict=True) if each is not None
@@ -222,6 +228,7 @@ _BY_TOKEN = {
     "linear-plain": _linear("plain"),
     "packed-uint4": _linear("uint4", activation="swiglu", addend="separate"),
     "packed-fp8": _linear("fp8_1x128", fp8_activations=True),
+    "moe-plain": lambda tokens: experts(moe_cases.random_case("plain", tokens, bias=BF16, addend=True)),
     "scaled_mm-rows": _gemm("fp8-row-row", "bias"),
     "scaled_addmm-128": _gemm("fp8-1x128-128x128", "input"),
     "scaled_addmm-mxfp8": _gemm("mxfp8-plain", "input"),
@@ -241,8 +248,8 @@ _WRITTEN_OUT = {
 SAMPLED = [name for name in samples.names() if name not in _WRITTEN_OUT]
 _CALLS |= {name: functools.partial(sampled, name) for name in SAMPLED}
 BY_TOKEN, EVERY_CALL = list(_BY_TOKEN), list(_CALLS)
-GEMMS = [name for name in _CALLS if name.startswith(("tgv", "layer", "scaled"))]
-WITH_SCRATCH = ["mhc_pre", "quantize-nvfp4", "scaled_addmm-mxfp8"]
+GEMMS = [name for name in _CALLS if name.startswith(("tgv", "layer", "scaled_mm", "scaled_addmm"))]
+WITH_SCRATCH = ["mhc_pre", "moe", "quantize-nvfp4", "scaled_addmm-mxfp8"]
 
 
 @functools.cache
@@ -251,8 +258,12 @@ def call_of(name, tokens=TOKENS):
     return _CALLS[name](tokens)
 
 
-def sliced(array, gap, offset=0):
+def sliced(array, gap, offset=0, label=None):
     """The same values, with `gap` elements between the rows along K, and `offset` before the first."""
+    if array.ndim == 3 and label in STACKS:
+        if array.strides[1] < array.strides[2]:
+            return sliced(array.swapaxes(1, 2), gap, offset, label).swapaxes(1, 2)
+        return sliced(array.reshape(-1, array.shape[2]), gap, offset).reshape(array.shape)
     if array.ndim == 2 and array.strides[0] < array.strides[1]:
         return sliced(array.T, gap, offset).T
     strides = [int(np.prod(array.shape[axis + 1 :])) + gap * (axis == 0 < array.ndim - 1) for axis in range(array.ndim)]

@@ -1,5 +1,6 @@
 """Seeded calls of `linear` in every weight format, and what each must give. Nothing here uses nvkern's references."""
 
+import dataclasses
 import functools
 import itertools
 from dataclasses import dataclass
@@ -164,6 +165,36 @@ class WeightExpectation(Expectation):
         return Expectation.ulp.func(self) + self.slack
 
 
+def expected(name, p, a, b, bias, addend, on_gpu):
+    """Of `linear`, from the float64 values of x and of a weight in format `name`. `p` has the call's options."""
+    device = a.device
+    if p.fp8_activations:
+        a = rounded_to_fp8(a.cpu(), 128 if "128" in name else ALL).to(device)
+    value, magnitude = a @ b.T, a.abs() @ b.abs().T
+    slack = 0 * magnitude
+    if on_gpu and name in ROUNDED_FORMATS and not p.fp8_activations:
+        # Half an ulp of each weight. Those errors are independent, so six standard deviations bound their sum too.
+        spread = 6 / 3**0.5 * (a.square() @ b.square().T).sqrt()
+        slack = 2.0 ** -(ml_dtypes.finfo(p.dtype).nmant + 1) * magnitude.minimum(spread)
+    if bias is not None:
+        value += doubles(bias, device)
+    if p.activation:
+        gate, up = value.abs().chunk(2, dim=1)
+
+        def carried(errors):
+            """No activation's slope in the gate is over 1.13, and none makes the gate larger."""
+            of_gate, of_up = errors.chunk(2, dim=1)
+            return 1.13 * of_gate * (up + (p.activation == "swiglu_oai")) + of_up * gate
+
+        # The sums' own rounding to fp32, and then ex2.approx and rcp.approx
+        crossed = 1.13 * slack[:, : gate.shape[1]] * slack[:, gate.shape[1] :]
+        slack, magnitude = carried(slack + 2.0**-21 * value.abs()) + crossed, carried(magnitude)
+        value = activated(p.activation, p.clamp_limit, value)
+    if addend is not None:
+        slack, value = slack + 2.0**-23 * value.abs(), value + doubles(addend, device)
+    return WeightExpectation(value, magnitude, p.dtype, a.shape[1], slack=slack)
+
+
 class Case(gemm_cases.Case):
     """One call on random operands. `n` counts the result's columns, and `rows` the weight's rows."""
 
@@ -211,34 +242,11 @@ class Case(gemm_cases.Case):
 
     def expectation(self, device="cpu", on_gpu=None):
         """By default, a result that is judged on a GPU was made by one."""
-        p, on_gpu = self.problem, device != "cpu" if on_gpu is None else on_gpu
         a = doubles(self.x, device)
         b = doubles(self.weight, device) if self.name == "plain" else self.weight.values(device)
-        if p.fp8_activations:
-            a = rounded_to_fp8(a.cpu(), 128 if "128" in self.name else ALL).to(device)
-        value, magnitude = a @ b.T, a.abs() @ b.abs().T
-        slack = 0 * magnitude
-        if on_gpu and self.name in ROUNDED_FORMATS and not p.fp8_activations:
-            # Half an ulp of each weight. Those errors are independent, so six standard deviations bound their sum too.
-            spread = 6 / 3**0.5 * (a.square() @ b.square().T).sqrt()
-            slack = 2.0 ** -(ml_dtypes.finfo(p.dtype).nmant + 1) * magnitude.minimum(spread)
-        if self.bias is not None:
-            value += doubles(self.bias, device)
-        if p.activation:
-            gate, up = value.abs().chunk(2, dim=1)
-
-            def carried(errors):
-                """No activation's slope in the gate is over 1.13, and none makes the gate larger."""
-                of_gate, of_up = errors.chunk(2, dim=1)
-                return 1.13 * of_gate * (up + (p.activation == "swiglu_oai")) + of_up * gate
-
-            # The sums' own rounding to fp32, and then ex2.approx and rcp.approx
-            crossed = 1.13 * slack[:, : self.n] * slack[:, self.n :]
-            slack, magnitude = carried(slack + 2.0**-21 * value.abs()) + crossed, carried(magnitude)
-            value = activated(p.activation, p.clamp_limit, value)
-        if self.addend is not None:
-            slack, value = slack + 2.0**-23 * value.abs(), value + doubles(self.addend, device)
-        return WeightExpectation(value, magnitude, self.dtype, self.k, self.same_signs, slack)
+        on_gpu = device != "cpu" if on_gpu is None else on_gpu
+        found = expected(self.name, self.problem, a, b, self.bias, self.addend, on_gpu)
+        return dataclasses.replace(found, same_signs=self.same_signs)
 
     def accumulation(self, plan, gpu=None):
         return "fp32" if self.short_sums else gemm_cases.accumulation(plan, False, gpu)

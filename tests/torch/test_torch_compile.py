@@ -45,6 +45,12 @@ class Data:
         order = torch.randperm(K, dtype=torch.int32, device=device)
         self.uint4 = nvkern.PackedWeight(*nvkern.quantize(self.half(64, K), "uint4"), "uint4", order=order)
         self.fp8 = nvkern.PackedWeight(*self.block, "fp8_128x128")
+        self.gate_up, self.down = self.half(3, 2 * H, K), self.half(3, K, H)
+        self.stacks = [
+            nvkern.PackedWeight(*nvkern.quantize(w, "fp8_row"), "fp8_row") for w in (self.gate_up, self.down)
+        ]
+        self.offs = torch.tensor([1, 1, 100], dtype=torch.int32, device=device)
+        self.block_stack = nvkern.quantize(self.gate_up, "fp8_128x128")
         self.module = nvkern.torch.convert(torch.nn.Linear(K, N, device=device))
 
     def half(self, *shape):
@@ -104,6 +110,16 @@ def packed(d, x, mix):
     return gated, total
 
 
+def experts(d, x, mix):
+    ids, weights = nvkern.moe_route(mix[:, :4], 2)
+    total = nvkern.moe(x, ids, weights, d.gate_up, d.stacks[1], activation="geglu", clamp_limit=7.0, first_expert=1)
+    nvkern.moe(x, ids.long(), weights, *d.stacks, addend=total, fp8_activations=True, out=total)
+    (a, scale), (b, scale_b) = nvkern.quantize(x, "fp8_1x128"), d.block_stack
+    scaling = scale, TorchScaling.BlockWise1x128, scale_b.mT, TorchScaling.BlockWise128x128
+    scaled = nvkern.scaled_grouped_mm(a, b.mT, *scaling, offs=d.offs)
+    return total, scaled, nvkern.grouped_mm(x, nvkern.transposed(d.gate_up), offs=d.offs)
+
+
 def mhc(d, x, mix):
     residual = x.view(-1, 4, H)
     given = nvkern.mhc_pre_big_fuse(mix, mix[:, 0].abs(), residual, d.scale, d.base, 4 * residual.shape[-1])
@@ -123,7 +139,7 @@ def given_outputs(d, x, mix):
     return wide, data, scale, residual
 
 
-FUNCTIONS = (swiglu, formats, scaled_products, torch_enums, tgv, layers, packed, mhc, given_outputs)
+FUNCTIONS = (swiglu, formats, scaled_products, torch_enums, tgv, layers, packed, experts, mhc, given_outputs)
 
 
 def bits(tensor):
@@ -148,7 +164,7 @@ def test_one_graph_serves_every_token_count(function):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("function", (scaled_products, layers, packed, mhc))
+@pytest.mark.parametrize("function", (scaled_products, layers, packed, experts, mhc))
 def test_every_size_and_number_may_be_dynamic(function):
     data = Data("cpu")
     compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)

@@ -48,7 +48,7 @@ def column(report, name):
 @pytest.mark.parametrize(("name", "format"), CASES)
 def test_the_repeated_results_are_the_references_for_the_whole_batch(name, format):
     declared = samples.sample_of(name)
-    others = [256 if declared.usual_size else size for size in list(declared.sizes.values())[1:]]
+    others = [size if declared.usual_sizes else 256 for size in list(declared.sizes.values())[1:]]
     call = UsualCall(name, format, (1024, *others))
     (inputs, results), op = call.inputs_and_results(), call.signature.op
     whole = dispatch.call(op, tuple(inputs), call.signature.options, samples.scalars_of(op))

@@ -170,7 +170,9 @@ def test_a_plan_that_is_listed_at_one_token_count_is_timed_at_both():
     ]
 
 
-@pytest.mark.parametrize("name", [name for name in samples.names() if "K" not in samples.sample_of(name).sizes])
+@pytest.mark.parametrize(
+    "name", [name for name in samples.names() if {"K", "I"}.isdisjoint(samples.sample_of(name).sizes)]
+)
 def test_but_for_the_gemms_every_plan_is_on_offer_at_every_token_count(name):
     for format in samples.sample_of(name).formats:
         signature = samples.rehearse(name, [5, *[4096] * (len(samples.sample_of(name).sizes) - 1)], format)[-1][0]

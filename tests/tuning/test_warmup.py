@@ -31,7 +31,7 @@ CASES = [(name, format) for name in NAMES for format in samples.sample_of(name).
 
 def signature_of(name, format=None, count=5, width=4096):
     declared = samples.sample_of(name)
-    sizes = [count, *(width if declared.usual_size else size for size in list(declared.sizes.values())[1:])]
+    sizes = [count, *(size if declared.usual_sizes else width for size in list(declared.sizes.values())[1:])]
     return samples.rehearse(name, sizes, format)[-1][0]
 
 

@@ -84,7 +84,7 @@ def linear(
             _check_activation(activation)
         options = (*options[:-2], activation, checks.flag("fp8_activations", fp8_activations))
     if clamp_limit is not None:
-        scalars = (_checked_limit(clamp_limit, activation),)
+        scalars = (checked_limit(clamp_limit, activation),)
     return call(LINEAR, (x, weight, bias, addend), options, scalars, out, pdl, stream)
 
 
@@ -93,7 +93,7 @@ def _check_activation(activation: Any) -> None:
         raise ValueError(f"activation is {activation!r}; expected None or one of {', '.join(ACTIVATIONS)}")
 
 
-def _checked_limit(clamp_limit: Any, activation: str | None) -> float:
+def checked_limit(clamp_limit: Any, activation: str | None) -> float:
     if activation is None:
         raise ValueError("clamp_limit was given without an activation; pass one, or leave clamp_limit out")
     if (limit := checks.real("clamp_limit", clamp_limit, or_infinity=True)) <= 0:
@@ -232,17 +232,19 @@ def _reference(a: Arguments) -> tuple[np.ndarray]:
     return (reference.linear(a.x, values, n, a.bias, a.addend, a.activation, a.clamp_limit, order, rounding),)
 
 
+def product_formats(name: str) -> list[Format]:
+    """Those that a weight may lead to, which is packed in this format, or plain "bf16" or "fp16"."""
+    return [_plain_format(HALF_FORMATS[name])] if name in HALF_FORMATS else products.formats_of(name)
+
+
 def _variants_in(format: str, gpu: Gpu) -> Iterator[Variant]:
     """For a weight in one of the sample's formats, whatever else the call has."""
     name = format.partition("+")[0]
-    if name in HALF_FORMATS:
-        formats = [_plain_format(HALF_FORMATS[name])]
-    else:
-        formats, kind = products.formats_of(name), FORMATS[name]
+    if kind := FORMATS.get(name):
         yield GATHER_KERNEL
         yield from tokens.variants(by_row=not kind.has_blocks) if kind.takes_fp8_tokens else ()
     for adds, gated in (False, False), (True, False), (True, True):
-        yield from choice.variants(formats, gpu, adds, gated)
+        yield from choice.variants(product_formats(name), gpu, adds, gated)
 
 
 def _variants(gpu: Gpu) -> Iterable[Variant]:
@@ -264,18 +266,22 @@ _SAMPLE_FORMATS = (
 )
 
 
+def blank_weight(name: str, dtype: DType, matrices: int | None, n: int, k: int, has_order: bool = False) -> Any:
+    """For a sample call with tokens of this type. It is plain unless `name` is a packed format."""
+    if not (kind := FORMATS.get(name)):
+        return blank(dtype, n, k) if matrices is None else blank(dtype, matrices, n, k)
+    described = Description(name, matrices, n, k, *((128, dtype) if kind.has_groups else (None, kind.scale_types[0])))
+    data, scale, extra = (blank(each.dtype, *each.shape) for each in described.plain_layouts)
+    order = np.arange(k, dtype=np.int32) if has_order else None
+    return PackedWeight(data, [scale, extra] if extra.size else scale, name, order=order)
+
+
 def _sample(format: str, m: int, n: int, k: int) -> None:
     name, _, more = format.partition("+")
     dtype = HALF_FORMATS.get(more or name, DType.BF16)
-    weight: Any = blank(dtype, n, k)
-    if kind := FORMATS.get(name):
-        described = Description(name, None, n, k, *((128, dtype) if kind.has_groups else (None, kind.scale_types[0])))
-        data, scale, extra = (blank(each.dtype, *each.shape) for each in described.plain_layouts)
-        order = np.arange(k, dtype=np.int32) if more == "order" else None
-        weight = PackedWeight(data, [scale, extra] if extra.size else scale, name, order=order)
     linear(
         blank(dtype, m, k),
-        weight,
+        blank_weight(name, dtype, None, n, k, has_order=more == "order"),
         addend=blank(dtype, m, n) if more == "addend" else None,
         activation=more if more in ACTIVATIONS else None,
         fp8_activations=more == "fp8",

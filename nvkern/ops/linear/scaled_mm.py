@@ -66,7 +66,7 @@ def scaled_mm(
 
     `constant_b` promises that `mat_b` and its scales were complete before the preceding kernel on the stream started.
     """
-    scales, options = _scaling(
+    scales, options = scaling_of(
         scale_a, scale_recipe_a, swizzle_a, scale_b, scale_recipe_b, swizzle_b, contraction_dim, use_fast_accum
     )
     early = checks.flag("constant_b", constant_b)
@@ -106,7 +106,7 @@ def scaled_addmm(
     `input` is `[M, N]`, bf16, fp16 or fp32, and gives the result its dtype. With `beta=0` it is not read, and with
     `alpha=0` the operands are not. The other arguments are as in `scaled_mm`.
     """
-    scales, options = _scaling(
+    scales, options = scaling_of(
         scale_a, scale_recipe_a, swizzle_a, scale_b, scale_recipe_b, swizzle_b, contraction_dim, use_fast_accum
     )
     early = checks.flag("constant_b", constant_b)
@@ -161,7 +161,7 @@ def scaled_addmm_(
         raise ValueError(re.sub("^out ", "input ", str(error))) from None
 
 
-def _scaling(
+def scaling_of(
     scale_a: Any, recipe_a: Any, swizzle_a: Any, scale_b: Any, recipe_b: Any, swizzle_b: Any, dims: Any, fast: Any
 ) -> tuple[tuple, tuple]:
     """The arrays `_SCALES`, and all but the last of `_OPTIONS`."""

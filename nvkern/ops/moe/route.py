@@ -186,5 +186,5 @@ MOE_ROUTE = Op(
     rules={"logits": Rows(), "bias": CONTIGUOUS, "expert_ids": Rows(), "expert_weights": Rows()},
     token_axes={"logits": ROW_A_TOKEN},
     operands=_operands,
-    sample=Sample(_sample, {"TOKENS": 5, "EXPERTS": 256, "TOP_K": 8}, ("sigmoid", "softmax", "sqrtsoftplus"), None),
+    sample=Sample(_sample, {"TOKENS": 5, "EXPERTS": 256, "TOP_K": 8}, ("sigmoid", "softmax", "sqrtsoftplus"), (256, 8)),
 )

@@ -66,5 +66,5 @@ SWIZZLE_SCALES = Op(
     rules={"scale": Rows(), "out": Rows(axes=None, alignment=16)},
     token_axes={"scale": ROW_A_TOKEN},
     operands=by_array(scale=sampling.scales),
-    sample=Sample(_sample, {"ROWS": 5, "COLUMNS": 16}, MICROSCALED, usual_size=128),
+    sample=Sample(_sample, {"ROWS": 5, "COLUMNS": 16}, MICROSCALED, usual_sizes=(128,)),
 )
