@@ -1,9 +1,9 @@
-"""A hyper-connected feed-forward block, as in DeepSeek-V4, through all of nvkern's ops.
+"""A block as in DeepSeek-V4: hyper-connections, a router, FP4 experts and an FP8 shared expert.
 
     python examples/ffn_block.py [--weights FILE.safetensors] [--tokens 8]
 
-It runs a decoder layer from attention's output projection on. The MLP is cut in two, to play a shared and a routed
-expert. Attention's result, the routing weights and the hyper-connections are seeded, since a Llama layer has none.
+It runs a decoder layer from attention's output projection on. The MLP is cut up, to play the shared expert and the
+routed ones. Attention's result, the router and the hyper-connections are seeded, since a Llama layer has none.
 
 With a GPU it runs on CuPy, and prints each op's error against the NumPy reference and its time in a CUDA graph. With
 none it runs on NumPy, and only compiles the kernels.
@@ -38,6 +38,8 @@ TENSORS = {
     "input_layernorm.weight": "H",
     "post_attention_layernorm.weight": "H",
 }
+EXPERTS, TOP_K = 16, 6  # or fewer, if the MLP is narrow
+LIMIT = 10.0  # of SwiGLU
 MAX_TOKENS = 1024  # the reference computes in float64, on the host
 TOLERANCE = 1e-2  # of an op, on norm(result - reference) / norm(reference)
 
@@ -58,42 +60,42 @@ class Trace(list[Step]):
         return self[-1].result
 
 
-class Expert:
-    """`down` is kept as FP8, with a scale for each 128x128 block."""
-
-    def __init__(self, run: Trace, down: Array) -> None:
-        self.down, self.down_scale = run(nvkern.quantize, down, "fp8_128x128")
-
-    def down_operands(self, act: Array, scale: Array) -> tuple:
-        return act, self.down.T, scale, ScalingType.BlockWise1x128, self.down_scale.T, ScalingType.BlockWise128x128
+def cut(intermediate: int) -> tuple[int, int]:
+    """The number of routed experts and their width. They take the MLP's first columns, and the shared one the rest."""
+    count = min(EXPERTS, intermediate // 32 - 1)
+    return count, intermediate // (count + 1) // 32 * 32
 
 
-class SharedExpert(Expert):
-    """`gate` and `up` are kept as one INT4 weight, and its product applies SwiGLU itself."""
+class SharedExpert:
+    """`gate` and `up` are kept as one MXFP8 layer, and `down` as FP8 with a scale for each 128x128 block."""
 
     def __init__(self, run: Trace, gate: Array, up: Array, down: Array) -> None:
-        super().__init__(run, down)
-        quantised = [run(nvkern.quantize, weight, "int4") for weight in (gate, up)]
-        self.gate_up = PackedWeight.concatenate([PackedWeight(data, scale, "int4") for data, scale in quantised])
-
-    def forward(self, run: Trace, x: Array) -> Array:
-        act = run(nvkern.linear, x, self.gate_up, activation="swiglu")
-        return run(nvkern.scaled_mm, *self.down_operands(*run(nvkern.quantize, act, "fp8_1x128")), constant_b=True)
-
-
-class RoutedExpert(Expert):
-    """`gate` and `up` are kept as one MXFP8 layer. SwiGLU's two results go into the scaled product as they are."""
-
-    def __init__(self, run: Trace, gate: Array, up: Array, down: Array) -> None:
-        super().__init__(run, down)
         parts = [MxFp8MarlinLinear(gate.shape[1], gate.shape[0]) for _ in range(2)]
         for part, weight in zip(parts, (gate, up), strict=True):
             part.set_weight(*run(nvkern.quantize, weight, "mxfp8"))
         self.gate_up = MxFp8MarlinLinear.fuse(*parts)
+        self.down, self.down_scale = run(nvkern.quantize, down, "fp8_128x128")
 
-    def add_to(self, run: Trace, y: Array, x: Array, prob: Array) -> Array:
-        act = run(nvkern.fused_weighted_swiglu_act_quant, run(self.gate_up, x), prob)
-        return run(nvkern.scaled_addmm, y, *self.down_operands(*act), constant_b=True)
+    def forward(self, run: Trace, x: Array) -> Array:
+        act, scale = run(nvkern.fused_weighted_swiglu_act_quant, run(self.gate_up, x), limit=LIMIT)
+        scaling = scale, ScalingType.BlockWise1x128, self.down_scale.T, ScalingType.BlockWise128x128
+        return run(nvkern.scaled_mm, act, self.down.T, *scaling, constant_b=True)
+
+
+class RoutedExperts:
+    """`gate_up` and `down` are stacks, with a matrix for each expert. They are kept as MXFP4."""
+
+    def __init__(self, run: Trace, router: Array, bias: Array, gate_up: Array, down: Array) -> None:
+        self.router, self.bias, self.top_k = router, bias, min(TOP_K, len(router))
+        quantised = [run(nvkern.quantize, stack, "mxfp4") for stack in (gate_up, down)]
+        self.stacks = [PackedWeight(data, scale, "mxfp4") for data, scale in quantised]
+
+    def add_to(self, run: Trace, y: Array, x: Array) -> Array:
+        logits = run(nvkern.linear, x, self.router)
+        ids, weights = run(
+            nvkern.moe_route, logits, self.top_k, scoring="sqrtsoftplus", renormalize=True, bias=self.bias, scale=1.5
+        )
+        return run(nvkern.moe, x, ids, weights, *self.stacks, addend=y, clamp_limit=LIMIT)
 
 
 class Block:
@@ -101,8 +103,8 @@ class Block:
 
     def __init__(self, run: Trace, weights: Weights, tokens: int, put: Callable[[np.ndarray], Array]) -> None:
         gate, up, down, o_proj, attention_norm, ffn_norm = (weights[name] for name in TENSORS)
-        hidden, half = gate.shape[1], len(gate) // 2
-        rng = np.random.default_rng(1)
+        hidden, (count, width) = gate.shape[1], cut(len(gate))
+        first, rng = count * width, np.random.default_rng(1)
 
         def seeded(*shape: int, size: float = 1, dtype: Any = np.float32) -> Array:
             return put(rng.normal(0, size, shape).astype(dtype))
@@ -110,16 +112,21 @@ class Block:
         def connection(mixes: int, groups: int) -> tuple[Array, Array, Array]:
             return seeded(mixes, 4 * hidden, size=(4 * hidden) ** -0.5), seeded(groups), seeded(mixes)
 
-        def expert(rows: slice) -> tuple[Array, Array, Array]:
-            return put(gate[rows]), put(up[rows]), put(np.ascontiguousarray(down[:, rows]))
+        def stack(rows: np.ndarray) -> np.ndarray:
+            return rows[:first].reshape(count, width, hidden)
 
-        self.shared = SharedExpert(run, *expert(slice(half)))
-        self.routed = RoutedExpert(run, *expert(slice(half, None)))
+        self.shared = SharedExpert(run, put(gate[first:]), put(up[first:]), put(down[:, first:].copy()))
+        self.routed = RoutedExperts(
+            run,
+            seeded(count, hidden, size=hidden**-0.5, dtype=bfloat16),
+            seeded(count, size=0.05),
+            put(np.concatenate([stack(gate), stack(up)], axis=1)),
+            put(stack(down.T).swapaxes(1, 2).copy()),
+        )
         self.o_proj, self.attention_norm, self.ffn_norm = put(o_proj), put(attention_norm), put(ffn_norm)
         self.attention_hc, self.ffn_hc, self.head_hc = connection(24, 3), connection(24, 3), connection(4, 1)
         self.residual = seeded(tokens, 4, hidden, dtype=bfloat16)
         self.attended = seeded(tokens, o_proj.shape[1], dtype=bfloat16)
-        self.prob = put(rng.uniform(0.5, 1, tokens).astype(np.float32))
 
     def forward(self, run: Trace) -> Array:
         # The third result is attention's input. Attention is not among nvkern's ops, so `attended` stands in for it.
@@ -130,7 +137,7 @@ class Block:
         residual, post, comb, x = run(
             nvkern.mhc_fused_post_pre, y, self.residual, post, comb, *self.ffn_hc, self.ffn_norm
         )
-        y = self.routed.add_to(run, self.shared.forward(run, x), x, self.prob)
+        y = self.routed.add_to(run, self.shared.forward(run, x), x)
         residual = run(nvkern.mhc_post, y, residual, post, comb)
         return run(nvkern.hc_head, residual, *self.head_hc, 1e-6, 1e-6)
 
@@ -138,7 +145,7 @@ class Block:
 # Weights
 
 
-def seeded_weights(hidden: int = 1024, intermediate: int = 2816) -> Weights:
+def seeded_weights(hidden: int = 1024, intermediate: int = 4352) -> Weights:
     rng, sizes = np.random.default_rng(0), {"H": hidden, "I": intermediate, "A": hidden}
     shapes = {name: [sizes[axis] for axis in axes] for name, axes in TENSORS.items()}
     return {name: rng.normal(len(shape) == 1, hidden**-0.5, shape).astype(bfloat16) for name, shape in shapes.items()}
@@ -169,6 +176,8 @@ def _check_layer(weights: Weights) -> None:
     for axis, label, multiple in ("H", "hidden", 32), ("I", "intermediate", 32), ("A", "attention", 8):
         if not sizes[axis] or sizes[axis] % multiple:
             raise ValueError(f"the {label} size is {sizes[axis]}; expected a positive multiple of {multiple}")
+    if sizes["I"] < 64:
+        raise ValueError(f"the intermediate size is {sizes['I']}; expected at least 64, for two experts")
 
 
 def load_weights(path: Path) -> tuple[Weights, str]:
@@ -223,15 +232,17 @@ def op_error(step: Step, on_host: Step) -> float:
     return float(np.max([relative_error(*pair) for pair in pairs]))
 
 
-def quantisation_loss(trace: Trace, weights: Weights, prob: Array) -> float:
-    """The error of both experts together, against the layer's own MLP in float64."""
+def quantisation_loss(trace: Trace, weights: Weights) -> float:
+    """The error of all the experts together, against the layer's own MLP in float64."""
     results = {step.name: to_host(step.result) for step in trace}
     x = results["mhc_fused_post_pre"][3].astype(np.float64)
     gate, up, down = (weights[name].astype(np.float64) for name in list(TENSORS)[:3])
-    gated = x @ gate.T
-    act = gated * (1 + np.tanh(gated / 2)) / 2 * (x @ up.T)
-    act[:, len(gate) // 2 :] *= to_host(prob)[:, None]
-    return relative_error(results["scaled_addmm"], act @ down.T)
+    gated, (count, width) = np.minimum(x @ gate.T, LIMIT), cut(len(gate))
+    act = gated * (1 + np.tanh(gated / 2)) / 2 * np.clip(x @ up.T, -LIMIT, LIMIT)
+    factors, (ids, chosen) = np.zeros((len(x), count)), results["moe_route"]
+    np.put_along_axis(factors, ids, chosen, axis=1)
+    act[:, : count * width] *= factors.repeat(width, axis=1)
+    return relative_error(results["moe"], act @ down.T)
 
 
 # The GPU. CuPy gives only memory, streams, events and graphs, so it compiles nothing and needs no CUDA toolkit.
@@ -301,7 +312,7 @@ def run_on_gpu(weights: Weights, tokens: int, on_host: Trace) -> bool:
             print(f"{label:34}{error:9.1e}{replay_us(step.call, 20)[0]:10.2f}")
         us, replayed = replay_us(lambda: block.forward(kept), 10)
         is_same = to_host(replayed).tobytes() == eager.tobytes()
-        loss = quantisation_loss(trace, weights, block.prob)
+        loss = quantisation_loss(trace, weights)
     print("\nErrors are relative, against the NumPy reference. Calls repeat, so the L2 cache is warm.")
     print(f"One forward pass in a CUDA graph: {us:.1f} us, with {'the same' if is_same else 'OTHER'} bits.")
     print(f"Error of the MLP against unquantised float64: {loss:.1e}")
@@ -309,9 +320,11 @@ def run_on_gpu(weights: Weights, tokens: int, on_host: Trace) -> bool:
 
 
 def compile_kernels(ops: list[str]) -> bool:
-    """`linear` has many formats, so it is compiled only for calls like the block's."""
+    """`linear` and `moe` have many formats, so they are compiled only for calls like the block's."""
     print("Compiling the kernels for sm_90a (H100).", flush=True)
-    choices = [op for op in ops if op != "linear"], ["linear", "--format", "int4+swiglu", "--shape", "8,4096,4096"]
+    like = {"linear": ("bf16", f"8,{EXPERTS},1024"), "moe": ("mxfp4", f"8,{EXPERTS},{TOP_K},1024,256")}
+    choices = [[op, "--format", format, "--shape", shape] for op, (format, shape) in like.items()]
+    choices.append([op for op in ops if op not in like])
     command = [sys.executable, "-m", "nvkern", "warmup", "--arch", "sm_90a", "--op"]
     return all(subprocess.run(command + each).returncode == 0 for each in choices)
 
@@ -329,11 +342,11 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"cannot use {str(args.weights)!r}: {error}")
     hidden, intermediate = weights["mlp.down_proj.weight"].shape
     origin = "Seeded weights" if prefix is None else f"Layer {prefix!r}"
-    print(f"{origin}: hidden size {hidden}, intermediate size {intermediate}, {args.tokens} tokens.")
+    count, width = cut(intermediate)
+    print(f"{origin}: hidden size {hidden}, {count} routed experts of width {width}, {args.tokens} tokens.")
 
     on_host = Trace()
-    block = Block(on_host, weights, args.tokens, lambda array: array)
-    block.forward(on_host)
+    Block(on_host, weights, args.tokens, lambda array: array).forward(on_host)
     if (reason := why_no_gpu()) is None:
         require_cupy()
         is_right = run_on_gpu(weights, args.tokens, on_host)
@@ -341,7 +354,7 @@ def main(arguments: list[str] | None = None) -> int:
         return int(not is_right)
     ops = list(dict.fromkeys(step.name for step in on_host))
     print(f"No GPU in use: {reason}.\nRan on NumPy: {', '.join(ops)}.")
-    print(f"Error of the MLP against unquantised float64: {quantisation_loss(on_host, weights, block.prob):.1e}")
+    print(f"Error of the MLP against unquantised float64: {quantisation_loss(on_host, weights):.1e}")
     has_compiled = compile_kernels(ops)
     print(f"The kernels {'compiled' if has_compiled else 'DID NOT compile'}. None of them ran, so there are no times.")
     return int(not has_compiled)

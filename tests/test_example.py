@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from examples import ffn_block
 from tests.support import fake_driver
 
-HIDDEN, INTERMEDIATE = 96, 320  # neither fills its last block of 128
+HIDDEN, INTERMEDIATE = 96, 320  # no expert fills a block of 128
 
 
 @pytest.fixture
@@ -29,25 +29,42 @@ def save(tmp_path, **layers):
 def run_on_host(weights):
     trace = ffn_block.Trace()
     block = ffn_block.Block(trace, weights, 5, lambda array: array)
-    block.prob[:] = 1
     block.forward(trace)
     return trace, block
 
 
-def test_the_two_experts_add_up_to_llamas_mlp(layer):
+def test_the_router_and_the_experts_are_deepseek_v4s():
     import torch
-    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+    from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Config, DeepseekV4SparseMoeBlock
 
-    mlp = LlamaMLP(LlamaConfig(hidden_size=HIDDEN, intermediate_size=INTERMEDIATE, num_attention_heads=2))
-    mlp.load_state_dict({name: torch.from_numpy(layer[f"mlp.{name}"].astype(np.float32)) for name in mlp.state_dict()})
+    count, width = ffn_block.EXPERTS, 32
+    layer = ffn_block.seeded_weights(HIDDEN, (count + 1) * width)
     trace, block = run_on_host(layer)
     results = {step.name: step.result for step in trace}
-    want = mlp(torch.from_numpy(results["mhc_fused_post_pre"][3].astype(np.float32))).detach().numpy()
-    error = ffn_block.relative_error(results["scaled_addmm"], want)
-    # Errors add in squares. One expert has four roundings to e4m3, of about 2.7% each. The other has two of those, and
-    # two to INT4, of about 10.5%.
-    assert error < 1.25 * np.sqrt((6 * 0.027**2 + 2 * 0.105**2) / 2)
-    assert ffn_block.quantisation_loss(trace, layer, block.prob) == pytest.approx(error, rel=1e-3)
+
+    def tensor(array):
+        return torch.from_numpy(array.astype(np.float32))
+
+    config = DeepseekV4Config(hidden_size=HIDDEN, moe_intermediate_size=width, n_routed_experts=count)
+    config._experts_implementation = "eager"
+    theirs = DeepseekV4SparseMoeBlock(config, config.num_hidden_layers - 1)
+    gate, up = (tensor(layer[f"mlp.{name}_proj.weight"]).view(-1, width, HIDDEN) for name in ("gate", "up"))
+    down = tensor(layer["mlp.down_proj.weight"]).view(HIDDEN, -1, width).transpose(0, 1)
+    theirs.load_state_dict(
+        {
+            "gate.weight": tensor(block.routed.router),
+            "gate.e_score_correction_bias": tensor(block.routed.bias),
+            "experts.gate_up_proj": torch.cat([gate, up], dim=1)[:-1],
+            "experts.down_proj": down[:-1],
+            **{f"shared_experts.{n}_proj.weight": w[-1] for n, w in (("gate", gate), ("up", up), ("down", down))},
+        }
+    )
+    want = theirs(tensor(results["mhc_fused_post_pre"][3])[None])[0].detach().numpy()
+    error = ffn_block.relative_error(results["moe"], want)
+    # Errors add in squares. The shared expert has four roundings to e4m3, of about 2.7% each. The routed ones have
+    # three to MXFP4, of about 11.5%, and the squares of their six weights add up to about 0.375.
+    assert error < 1.25 * np.sqrt((4 * 0.027**2 + 0.375 * 3 * 0.115**2) / 1.375)
+    assert ffn_block.quantisation_loss(trace, layer) == pytest.approx(error, rel=1e-2)
 
 
 def test_an_ops_error_shows_a_wrong_result(layer):
@@ -64,7 +81,7 @@ def test_without_a_gpu_it_says_that_no_kernel_ran(layer, tmp_path, monkeypatch, 
     assert ffn_block.main(["--weights", str(save(tmp_path, l0=layer))]) == (not compiles)
     printed = capsys.readouterr().out
     assert "None of them ran" in printed
-    for name in "quantize", "linear", "swiglu", "MxFp8MarlinLinear", "scaled_addmm", "mhc_pre", "mhc_post", "tgv_gemm":
+    for name in "quantize", "swiglu", "MxFp8MarlinLinear", "scaled_mm", "moe_route, moe", "mhc_pre", "tgv_gemm":
         assert name in printed
 
 
@@ -122,6 +139,10 @@ def refusal(capsys, path):
 def test_a_wrong_layer_is_refused_with_its_cause(layer, tmp_path, capsys, name, change, cause):
     weight = layer.pop(name)
     assert cause in refusal(capsys, save(tmp_path, l0=layer | ({name: change(weight)} if change else {})))
+
+
+def test_a_layer_too_narrow_for_two_experts_is_refused(tmp_path, capsys):
+    assert "expected at least 64" in refusal(capsys, save(tmp_path, l0=ffn_block.seeded_weights(HIDDEN, 32)))
 
 
 def test_a_wrong_file_is_refused_with_its_cause(layer, tmp_path, capsys):

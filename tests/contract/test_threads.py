@@ -7,6 +7,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from examples import ffn_block
@@ -60,7 +61,7 @@ def test_eight_threads_on_eight_streams_run_the_example(strided, monkeypatch):
     blocks = [ffn_block.Block(operator.call, weights, 8, strided.put)]
     for _ in range(THREADS - 1):
         blocks.append(copy.copy(blocks[-1]))
-        blocks[-1].prob = strided.put(strided.get(blocks[-1].prob) * 0.75)
+        blocks[-1].attended = strided.put(np.roll(strided.get(blocks[-1].attended), 1, axis=0))
     functions = [lambda block=block: block.forward(operator.call) for block in blocks]
     expected = [strided.get(function()) for function in functions]
     assert len({each.tobytes() for each in expected}) == THREADS
