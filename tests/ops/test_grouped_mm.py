@@ -9,7 +9,7 @@ from tests.support import moe_cases
 from tests.support.backends import BACKENDS, bits
 from tests.support.gemm_cases import BF16, E4M3, E5M2, FP16, FP32, refused
 from tests.support.guarded import placed
-from tests.support.moe_cases import GroupedCase, grouped_case, run_twice
+from tests.support.moe_cases import GroupedCase, grouped_case, huge, run_twice  # noqa: F401
 
 HOST, TORCH = BACKENDS["numpy"], BACKENDS["torch-cpu"]
 
@@ -93,20 +93,20 @@ def test_a_replay_follows_new_offsets(streaming):
         later.check(streaming, streaming.get(result))
 
 
-def test_a_stack_past_2_31_elements(gpu):
+def test_a_stack_past_2_31_elements(huge):  # noqa: F811
     case = grouped_case("bf16", [300], n=2048, k=4096)
-    call = case.bind(gpu)
+    call = case.bind(huge)
     stack, offs = moe_cases.as_last_of(512, call.keywords["mat_b"].mT), np.arange(512, dtype=np.int32) // 511 * 300
-    fault = case.expectation(gpu.device).fault(call(mat_b=stack.mT, offs=gpu.put(offs)), "fp32")
+    fault = case.expectation(huge.device).fault(call(mat_b=stack.mT, offs=huge.put(offs)), "fp32")
     assert fault is None, fault
 
 
-def test_rows_past_2_31_elements(gpu):
+def test_rows_past_2_31_elements(huge):  # noqa: F811
     case, repeats = grouped_case("bf16", [0, 70], n=2048, k=2048), 16_000
-    call = case.bind(gpu)
-    offs = gpu.put(np.array([1000, 70 * (repeats - 1)], np.int32))
+    call = case.bind(huge)
+    offs = huge.put(np.array([1000, 70 * (repeats - 1)], np.int32))
     result = call(mat_a=call.keywords["mat_a"].repeat(repeats, 1), offs=offs)
-    fault = case.expectation(gpu.device).fault(result[-140:-70], "fp32")
+    fault = case.expectation(huge.device).fault(result[-140:-70], "fp32")
     assert fault is None and not result[-70:].any(), fault
 
 

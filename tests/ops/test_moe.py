@@ -16,7 +16,7 @@ from tests.support.backends import BACKENDS, bits, forget_plans
 from tests.support.fake_driver import FakeAdapter, FakeBackend
 from tests.support.gemm_cases import BF16, FP16, FP32, refused
 from tests.support.guarded import placed
-from tests.support.moe_cases import KINDS, random_case, run_twice
+from tests.support.moe_cases import KINDS, huge, random_case, run_twice  # noqa: F401
 from tests.support.weight_cases import Weight
 
 HOST = BACKENDS["numpy"]
@@ -96,6 +96,15 @@ def test_that_comparison_would_show_one_slot_with_another_expert(kind):
     ids[2, 1] = (ids[2, 1] + 1) % 5
     with pytest.raises(AssertionError, match="rows 2; "):
         case.judge(case.run(HOST, expert_ids=ids), on_gpu=True)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8_128x128+fp8"])
+def test_so_would_the_tolerance_of_the_commands(format):
+    call = op_calls.sampled("moe", 5, format)
+    ids = call.arrays["expert_ids"].copy()
+    ids[2, 1] = (ids[2, 1] + 1) % 6
+    with pytest.raises(AssertionError):
+        call.judge(call.having({"expert_ids": ids})())
 
 
 @each_path
@@ -196,13 +205,13 @@ def test_when_batch_invariant_a_token_keeps_its_bits_in_any_crowd(backend, monke
 
 
 @pytest.mark.parametrize("name", ["plain", "int4"])
-def test_a_stack_past_2_31_elements(gpu, name):
+def test_a_stack_past_2_31_elements(huge, name):  # noqa: F811
     case, count = random_case(name, 300, experts=1, top_k=1, width=4096, inner=1024), 520
-    call, wanted = case.bind(gpu), case.expectation(gpu.device)
+    call, wanted = case.bind(huge), case.expectation(huge.device)
 
     def grown(weight):
         arrays = [weight] if name == "plain" else [weight.data, weight.scale]
-        stacks = [moe_cases.as_last_of(count, gpu.put(array)) for array in arrays]
+        stacks = [moe_cases.as_last_of(count, huge.put(array)) for array in arrays]
         return stacks[0] if name == "plain" else nvkern.PackedWeight(*stacks, name)
 
     stacks = grown(case.gate_up.weight), grown(case.down.weight)
@@ -215,9 +224,9 @@ def test_a_stack_past_2_31_elements(gpu, name):
 
 
 @pytest.mark.parametrize(("name", "rounds"), [("plain", False), ("fp8_128x128", True)])
-def test_slots_past_2_31_elements(gpu, name, rounds):
+def test_slots_past_2_31_elements(huge, name, rounds):  # noqa: F811
     case = random_case(name, 70, top_k=8, width=2048, fp8_activations=rounds)
-    call, wanted = case.bind(gpu), case.expectation(gpu.device)
+    call, wanted = case.bind(huge), case.expectation(huge.device)
     result = call(**{label: call.keywords[label].repeat(2000, 1) for label in ("x", "expert_ids", "expert_weights")})
     assert [wanted.fault(result[rows], "fp32") for rows in (slice(70), slice(-70, None))] == [None, None]
 

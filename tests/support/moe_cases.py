@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import nvkern
 from nvkern.interop.arrays import adapter_of
@@ -265,6 +266,18 @@ def run_twice(call, backend):
     forget_plans()
     np.testing.assert_array_equal(bits(first), bits(second))
     return second
+
+
+@pytest.fixture
+def huge(gpu):
+    """`gpu`, for a test that takes up to 14 GB. Other test processes may need them afterwards."""
+    import torch
+
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 16e9:
+        pytest.skip("needs 16 GB of free GPU memory")
+    yield gpu
+    torch.cuda.empty_cache()
 
 
 def as_last_of(count, stack):

@@ -421,6 +421,20 @@ def test_an_exported_program_holds_its_packed_weight_and_refuses_another_layout(
         loaded(x)
 
 
+def test_exported_experts_serve_any_number_of_tokens(tmp_path):
+    data = Data("cpu")
+
+    class Experts(torch.nn.Module):
+        def forward(self, x, mix):
+            routed = nvkern.moe(x, *nvkern.moe_route(mix[:, :4], 2), data.gate_up, data.stacks[1])
+            return nvkern.grouped_mm(routed, data.gate_up.mT, offs=data.offs)
+
+    tokens, inputs = {0: torch.export.Dim("tokens", min=2)}, data.inputs(9)
+    exported = torch.export.export(Experts(), data.inputs(3), dynamic_shapes=(tokens, tokens), strict=True)
+    torch.export.save(exported, tmp_path / "model.pt2")
+    assert_same_bits(torch.export.load(tmp_path / "model.pt2").module()(*inputs), Experts()(*inputs))
+
+
 def test_an_eager_write_of_a_result_that_wants_a_gradient_is_refused():
     x = torch.ones(2, 32, dtype=torch.bfloat16, requires_grad=True)
     weight, out = torch.ones(16, 32, dtype=torch.bfloat16), torch.zeros(2, 16, dtype=torch.bfloat16)

@@ -174,8 +174,10 @@ def test_a_plan_that_is_listed_at_one_token_count_is_timed_at_both():
     "name", [name for name in samples.names() if {"K", "I"}.isdisjoint(samples.sample_of(name).sizes)]
 )
 def test_but_for_the_gemms_every_plan_is_on_offer_at_every_token_count(name):
-    for format in samples.sample_of(name).formats:
-        signature = samples.rehearse(name, [5, *[4096] * (len(samples.sample_of(name).sizes) - 1)], format)[-1][0]
+    declared = samples.sample_of(name)
+    for format in declared.formats:
+        sizes = [5, *(declared.usual_sizes or [4096] * (len(declared.sizes) - 1))]
+        signature = samples.rehearse(name, sizes, format)[-1][0]
         resized = [tokens.resized(signature, count) for count in (1, 5, 130, 1000, 100_000)]
         assert len({frozenset(str(each.config) for each in plans_of(call)) for call in resized}) == 1
 
