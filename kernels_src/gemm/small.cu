@@ -106,18 +106,16 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
     tokens.advance(at);
 #pragma unroll
     for (int i = 0; i < T::STRIPS; ++i) strips[i].advance(at);
-    const Tokens<T> present_tokens = tokens;
     const Array<Strip, T::STRIPS> present = strips;
-    if (T::AHEAD > 0) load_weights();
-    if (T::AHEAD > 1) tokens.load(p, at);
+    if (T::AHEAD) load_weights();
     // A second launch_dependents does nothing on the GPU. It is here as a compiler barrier, which keeps the loads
     // together and not spread among the arithmetic.
     if (!more) griddep_launch_dependents();
 #pragma unroll
-    for (int i = 0; i < T::STRIPS; ++i) present[i].multiply(p, sums[i], present_tokens);
+    for (int i = 0; i < T::STRIPS; ++i) present[i].multiply(p, sums[i], tokens);
     if (!more) break;
-    if (T::AHEAD < 1) load_weights();
-    if (T::AHEAD < 2) tokens.load(p, at);
+    if (!T::AHEAD) load_weights();
+    tokens.load(p, at);
   }
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

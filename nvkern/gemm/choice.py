@@ -10,15 +10,18 @@ import numpy as np
 
 from nvkern.core.formats import round_up
 from nvkern.core.plan import Plan, Shortlist
-from nvkern.gemm import cost, passes, sm80, sm90, sm90_choice, small, tiling
+from nvkern.gemm import cost, passes, sm80, sm90, sm90_choice, small
 from nvkern.gemm.product import Format, Product, Terms
 from nvkern.gemm.small import Small
 from nvkern.gemm.tiling import Problem, Tiling, Widths
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.sources import Variant
 
-_SMALL_TOKENS = {True: 32, False: 64}  # up to which gemm/small.cu is a candidate, with wgmma and without
-# With so few tokens and decoded weights, a tiled kernel's time varies with the placement of its blocks. So it has to
+_SMALL_TOKENS = {
+    True: 32,
+    False: 64,
+}  # up to which gemm/small.cu is a candidate, with wgmma or a packed weight, and else
+# With so few tokens and microscaled weights, a tiled kernel's time varies with the placement of its blocks. So it has to
 # win clearly over gemm/small.cu, whose cost counts only by this share.
 _DECODE_TOKENS, _DECODE_HANDICAP = 16, 0.9
 _CHEAPEST = 6  # candidates, beside the cheapest of each kernel
@@ -84,10 +87,12 @@ def candidates(problem: Problem, gpu: Gpu, among: Widths | None = None) -> Itera
 
 
 def _smalls(problem: Problem, gpu: Gpu) -> Iterator[Candidate]:
-    is_offered = problem.m <= _SMALL_TOKENS[gpu.has_wgmma] and not problem.batch_invariant
+    is_offered = (
+        problem.m <= _SMALL_TOKENS[gpu.has_wgmma or bool(problem.format.packing)] and not problem.batch_invariant
+    )
     for choices in small.choices(problem, gpu) if is_offered else ():
         costs = cost.small_us(problem, gpu, Small(*np.array(choices).T), cost.fitted())
-        if len(choices) > 1 and tiling.decodes(problem.format) and problem.m <= _DECODE_TOKENS:
+        if problem.format.is_microscaled and problem.m <= _DECODE_TOKENS:
             costs *= _DECODE_HANDICAP
         # The first is the rule of thumb's, which knows more of how these blocks are placed than their cost does.
         yield from map(Candidate, np.maximum(costs, costs[0] + 1e-3 * np.arange(len(costs))), choices)

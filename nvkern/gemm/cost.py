@@ -151,6 +151,7 @@ class Rates(NamedTuple):
     hardware: Hardware
     cluster: Cluster
     small_block: SmallBlock
+    packed_block: SmallBlock
     loops: dict[str, Loop]
     epilogues: dict[str, Epilogue]
     small: dict[str, Small]
@@ -163,6 +164,7 @@ class Rates(NamedTuple):
             Hardware(**values["hardware"]),
             Cluster(**values["cluster"]),
             SmallBlock(**values["small_block"]),
+            SmallBlock(**values["packed_block"]),
             {name: Loop(**each) for name, each in values["loops"].items()},
             {name: Epilogue(**each) for name, each in values["epilogues"].items()},
             {name: Small(**each) for name, each in values["small"].items()},
@@ -269,7 +271,11 @@ def wgmma_us(p: Problem, gpu: Gpu, t: Tiling, rates: Rates) -> Any:
 
 
 def small_us(p: Problem, gpu: Gpu, t: small.Small, rates: Rates) -> Any:
-    form, block, has_two_groups = rates.small[p.format.family], rates.small_block, p.m > 8
+    form, block, has_two_groups = (
+        rates.small[p.format.family],
+        rates.packed_block if p.format.packing else rates.small_block,
+        p.m > 8,
+    )
     shapes = [[small.tile_k_and_warps(p.format, strips, groups) for groups in (1, 2)] for strips in (1, 2)]
     tile_k, warps_per_sm = np.array(shapes)[t.strips - 1, has_two_groups * 1].T
     blocks = ceil_div(p.n, STRIP_ROWS * t.strips) * ceil_div(p.m, 16) * t.splits

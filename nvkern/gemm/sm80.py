@@ -77,8 +77,13 @@ class Tile(NamedTuple):
         can_sum = (self.planes <= ceil_div(p.k, self.step_k)) & (p.m * round_up(p.n, 4) < MAX_SUMMED)
         keeps_order = self.planes * self.warps_k == 1  # all such tiles give the same bits
         fits_grid = ceil_div(p.m, self.tokens << _MAX_BAND_LOG2) <= MAX_GRID[1]
+        # A tile of one strip a warp only serves to make more blocks that keep K whole.
         exists = self.allows(p.format, p.kind.terms, gpu)
-        return exists & fits_grid & (keeps_order if p.batch_invariant else (self.planes == 1) | can_sum)
+        return (
+            exists
+            & fits_grid
+            & (keeps_order if p.batch_invariant else ((self.planes == 1) | can_sum) & (self.strips > 1))
+        )
 
     def where(self, mask: np.ndarray) -> "Tile":
         return Tile(*(field[mask] for field in self))
@@ -136,7 +141,7 @@ EMPTY_KERNEL = EMPTY_TILE.kernel(DENSE_FORMATS[0], Terms())
 # Each is a cubin. Where weights are decoded, one warp has all of a tile's tokens, and so decodes them once.
 _TILES = {
     "half": [
-        (4, 8, 4, 2, 1, 64), (4, 10, 4, 2, 1, 32), (4, 6, 4, 2, 1, 64), (4, 8, 2, 2, 1, 64), (4, 6, 2, 2, 1, 64),
+        (4, 8, 4, 2, 1, 64), (4, 6, 4, 2, 1, 64), (4, 8, 2, 2, 1, 64), (4, 6, 2, 2, 1, 64),
         (4, 4, 2, 2, 1, 64), (4, 10, 2, 2, 2, 64), (4, 8, 2, 2, 2, 64), (4, 6, 2, 2, 2, 64), (4, 4, 2, 2, 2, 64),
         (4, 6, 1, 2, 4, 128), (4, 4, 1, 2, 4, 128), (2, 4, 2, 2, 1, 64), (2, 6, 2, 1, 4, 128), (2, 4, 2, 1, 4, 128),
         (2, 4, 1, 2, 4, 128), (2, 4, 1, 1, 4, 128), (1, 4, 4, 1, 1, 64),

@@ -32,7 +32,7 @@ def widths(kind: Kind) -> Widths:
         return Widths((16, 64), (), (128, 256), (160,))
     if kind.terms.gated and form.scale == "Fp32Scale":
         return Widths(
-            (16, 32, 48, 96), (32,), (64, 96, 128, 160, 192, 256) if kind.shares_scales else (64, 128, 256), (96,)
+            (16, 32, 48, 96), (32,), (64, 96, 128, 160, 192, 256) if kind.shares_scales else (64, 128, 192), (96,)
         )
     if kind.shares_scales:
         return Widths((16, 32, 48, 96), (32, 48), (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256), ())
@@ -67,9 +67,7 @@ def costed(problem: Problem, gpu: Gpu, among: Widths) -> tuple[Tiling, np.ndarra
     form = problem.format
     table = tiling.table(form, among)
     blocks = ceil_div(problem.m, table.tile_m) * ceil_div(problem.n, table.tile_n) * table.splits * table.planes
-    is_whole = (table.kernel == Kernel.PERSISTENT) | (
-        (table.tile_n == tiling.TILE_ROWS) & (table.splits * table.planes == 1)
-    )
+    is_whole = table.may_lead & ((table.turns == 1) | bool(form.packing))
     is_useful = (
         table.sum_order == _fixed_order(problem) if problem.batch_invariant else is_whole | (blocks <= 2 * gpu.sms)
     )
@@ -101,25 +99,29 @@ def _best_order(kind: Kind, n: int, k: int) -> int:
 def with_tail(
     problem: Problem, gpu: Gpu, among: Widths, table: Tiling, costs: np.ndarray
 ) -> Iterator[tuple[float, Tiling, Tiling]]:
-    """A cost, wide tiles for the whole waves, and the cheapest tiling of the rest, if that may win.
+    """A cost, a tiling for the whole waves, and the cheapest tiling of the rest, if that may win.
 
-    It pays only where weights are decoded, since narrow tiles are slow there.
+    It pays only where weights are decoded, since a tile with fewer rows or tokens takes nearly as long there.
     """
     if not tiling.decodes(problem.format) or problem.batch_invariant:
         return
     is_wide = (table.kernel == Kernel.PERSISTENT) & (table.tile_m >= _LEAST_TAIL_WIDTH)
     is_wide &= table.multicast == Multicast.COLUMNS
-    mains = table.where(is_wide)
-    shape, rates = Shape.of(problem.format, mains, problem.m, problem.n), cost.fitted()
-    waves = shape.down * shape.across * shape.cluster / gpu.sms
-    hopes = costs[is_wide] * waves / np.ceil(waves) * (1 + rates.cluster.tail_loss)  # if no SM were ever idle
-    if not (hopes < costs.min()).any():
-        return
-    main = mains.row(hopes.argmin())
-    if corner := tiling.tail_corner(problem.format, main, problem.m, problem.n, gpu.sms):
-        tails, tail_costs = costed(problem._replace(n=problem.n - corner[1]), gpu, among)
-        total_us = cost.wgmma_us(problem._replace(n=corner[1]), gpu, main, rates) + tail_costs.min()
-        yield total_us * (1 + rates.cluster.tail_loss), main, tails.row(tail_costs.argmin())
+    is_single = (table.kernel == Kernel.SPLIT_K) & table.may_lead & (table.tile_m >= problem.m)
+    rates = cost.fitted()
+    for leads in (is_wide, is_single):
+        mains = table.where(leads)
+        shape = Shape.of(problem.format, mains, problem.m, problem.n)
+        waves = shape.down * shape.across * shape.cluster / (gpu.sms * mains.blocks_per_sm)
+        hopes = costs[leads] * waves / np.ceil(waves) * (1 + rates.cluster.tail_loss)  # if no SM were ever idle
+        hopes[waves <= 1] = np.inf
+        if not (hopes < costs.min()).any():
+            continue
+        main = mains.row(hopes.argmin())
+        if corner := tiling.tail_corner(problem.format, main, problem.m, problem.n, gpu.sms):
+            tails, tail_costs = costed(problem._replace(n=problem.n - corner[1]), gpu, among)
+            total_us = cost.wgmma_us(problem._replace(n=corner[1]), gpu, main, rates) + tail_costs.min()
+            yield total_us * (1 + rates.cluster.tail_loss), main, tails.row(tail_costs.argmin())
 
 
 def named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
@@ -132,6 +134,6 @@ def named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
     main = usable({name: value for name, value in config.items() if not name.startswith("tail_")})
     of_tail = {name.removeprefix("tail_"): value for name, value in config.items() if name.startswith("tail_")}
     tail = usable(of_tail)
-    if main is None or (of_tail and (tail is None or main.kernel is not Kernel.PERSISTENT)):
+    if main is None or (of_tail and (tail is None or not main.may_lead)):
         return None
     return sm90.plan(p, gpu, main, tail)

@@ -8,7 +8,7 @@ from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
 from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.product import BITS, Format, Product, Terms
-from nvkern.gemm.tiling import Problem, decodes
+from nvkern.gemm.tiling import Problem
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import Launch
 from nvkern.runtime.params import WithPdl
@@ -22,20 +22,22 @@ class Registers(NamedTuple):
     """What a thread holds, and the warps that then fit an SM: the most of both."""
 
     units: int  # in a K tile
-    ahead: int  # 1: the next K tile's weights load under this one's arithmetic. 2: so do its tokens
+    ahead: bool  # whether the next K tile's weights load under this one's arithmetic
     warps: int
 
 
 def _registers(form: Format, strips: int, groups: int) -> Registers:
-    if form.packing and form.packing.bits == 4:
-        units = 2 if groups == 1 and form.record_bytes <= 64 else 1
-        return Registers(units, 1, 24 if strips == 1 else 16 if units == 2 else 20)
-    if form.packing and form.b != "Mxfp8":
-        return Registers(2 // max(groups, strips), 1, 24 if groups * strips < 4 else 16)
-    if form.scale == "NoScale":
-        return Registers((4 if form.packing else 2) // max(groups, strips), 0, 32 if strips == 1 else 20)
-    is_heavy = groups * strips > 1 or (form.b == "E2m1" and form.a != "E2m1")
-    return Registers(2, 0, 12 if groups * strips == 4 else 16 if is_heavy else 24)
+    if form.scale != "NoScale":
+        is_heavy = groups * strips > 1 or (form.b == "E2m1" and form.a != "E2m1")
+        return Registers(2, False, 12 if groups * strips == 4 else 16 if is_heavy else 24)
+    is_heavy = form.record_bytes >= 48  # its scales take two registers or more in each unit
+    if strips == 2 and form.packing and form.packing.bits == 4:
+        is_light = groups == 1 and form.record_bytes <= 48
+        return Registers(1 + is_light, True, 16 if is_light or (groups == 2 and is_heavy) else 20)
+    units = (4 if form.b == "Mxfp8" else 2) // max(groups, strips)
+    if strips == 2:
+        return Registers(units, False, (24, 20)[groups - 1] if form.packing else (32, 24)[groups - 1])
+    return Registers(units, False, 24 if form.record_bytes > 64 or (groups == 2 and is_heavy) else 32)
 
 
 def tile_k_and_warps(form: Format, strips: int, groups: int) -> tuple[int, int]:
@@ -47,12 +49,7 @@ def tile_k_and_warps(form: Format, strips: int, groups: int) -> tuple[int, int]:
 
 def strip_counts(form: Format, terms: Terms) -> tuple[int, ...]:
     """Those that a block may have. Where weights are small, the tokens that each block reads count."""
-    return (2,) if terms.gated else (1, 2) if _fills(form) else (1,)
-
-
-def _fills(form: Format) -> bool:
-    """Whether its warps load ahead. As many of them as fit are then the best."""
-    return _registers(form, 1, 1).ahead > 0
+    return (2,) if terms.gated else (1, 2) if form.packing else (1,)
 
 
 def kernel(form: Format, strips: int, groups: int, terms: Terms, scheduler: str = "InOrder") -> Variant:
@@ -122,10 +119,8 @@ def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     warps = warps_per_sm // blocks_per_sm
     # If half of each SM can decode the weights in two rounds, the next kernel gets the other half to start in.
     half_sm_k_tiles = 16 // blocks_per_sm * splits if groups == 1 and tiles <= gpu.sms else 0
-    overlaps = decodes(p.format) and k_tiles <= 2 * half_sm_k_tiles
-    if overlaps and is_plain and blocks_per_sm == 1 and k_tiles > half_sm_k_tiles:
-        warps = 20  # but two such blocks of one kernel may then share an SM, and just over half prevents that
-    elif overlaps:
+    overlaps = p.format.is_microscaled and k_tiles <= 2 * half_sm_k_tiles
+    if overlaps:
         warps = ceil_div(k_tiles, ceil_div(k_tiles, half_sm_k_tiles) * splits)
     elif not is_plain:
         warps -= warps % 4  # the arithmetic counts, so an SM's four schedulers get equal shares
@@ -145,19 +140,19 @@ def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
 
 
 def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
+    """For packed weights, where as many warps as fit are the best, and a prefetch gains nothing."""
     tile_k, warps_per_sm = tile_k_and_warps(p.format, strips, _groups(p))
     tiles, k_tiles = ceil_div(p.n, STRIP_ROWS * strips) * ceil_div(p.m, 8 * _groups(p)), ceil_div(p.k, tile_k)
     return [
-        Small(filling_warps(tiles * splits, warps_per_sm, ceil_div(k_tiles, splits), gpu), splits, prefetch, strips)
+        Small(filling_warps(tiles * splits, warps_per_sm, ceil_div(k_tiles, splits), gpu), splits, 0, strips)
         for splits in (1, 2)[: 1 + (gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1)]
-        for prefetch in range(1 + gpu.has_pdl)
     ]
 
 
 def choices(p: Problem, gpu: Gpu) -> list[list[Small]]:
     """Lists of them. In each, the first is to be preferred, whatever their costs say."""
     counts = strip_counts(p.format, p.kind.terms)
-    if _fills(p.format):
+    if p.format.packing:
         return [[each] for strips in counts for each in _filling(p, gpu, strips)]
     return [_by_rule(p, gpu, strips) for strips in counts]
 

@@ -14,7 +14,7 @@ import numpy as np
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED
-from nvkern.gemm.product import BITS, FP8_FORMATS, Format, Product, Terms
+from nvkern.gemm.product import BITS, CUT_ROWS, FP8_FORMATS, Format, Product, Terms
 
 TILE_ROWS = 128  # wgmma's rows in a whole tile: 64 for each consumer
 MAX_STAGES = 16  # as in gemm/sm90/pipeline.cuh
@@ -50,6 +50,12 @@ class Tiling(NamedTuple):
     def sum_order(self) -> Any:
         """A number for the way in which K is cut up. Tilings with the same one give the same bits."""
         return (self.planes * MAX_CLUSTER + self.splits) * 2 + self.turns
+
+    @property
+    def may_lead(self) -> Any:
+        """Whether a second launch, a tail, may take what lies past its whole waves."""
+        is_whole = (self.splits * self.planes == 1) & (self.tile_n * self.turns == TILE_ROWS)
+        return (self.kernel == Kernel.PERSISTENT) | ((self.kernel == Kernel.SPLIT_K) & is_whole)
 
     def where(self, mask: np.ndarray) -> "Tiling":
         """Some rows of a table."""
@@ -120,7 +126,10 @@ class Kind(NamedTuple):
     def of(p: Product) -> "Kind":
         shares_scales = p.format.scale == "Fp32Scale" and p.b.scales is not None and p.b.scales.row_stride == 0
         is_fast = (
-            p.fast_accumulation and not p.batch_invariant and p.format in FP8_FORMATS and p.format.scale == "NoScale"
+            p.fast_accumulation
+            and not (p.batch_invariant or p.groups)
+            and p.format in FP8_FORMATS
+            and p.format.scale == "NoScale"
         )
         is_aligned = not (shares_scales and p.gate and p.gate.up_row % 128)
         return Kind(p.format, p.terms, shares_scales, is_fast, is_aligned, bool(p.groups))
@@ -270,12 +279,12 @@ def stage_scale_bytes(kind: Kind, swap: Any, shape: Shape) -> Any:
 
 
 def tail_corner(form: Format, t: Tiling, m: int, n: int, sms: int) -> tuple[int, int] | None:
-    """Where the outputs start that lie past the last whole wave of a persistent tiling, if there are both."""
+    """Where the outputs start that lie past the last whole wave of a tiling that `may_lead`, if there are both."""
     shape = Shape.of(form, t, m, n)
-    wave = max(sms // shape.cluster, 1)
+    wave = max(sms * t.blocks_per_sm // shape.cluster, 1)
     down = shape.down * shape.across // wave * wave // shape.across
-    rows = down * TILE_ROWS * (2 if t.multicast == Multicast.COLUMNS else 1)
-    return None if not 0 < down < shape.down else (0, rows) if t.swap else (rows, 0)
+    rows = down * shape.rows * (2 if t.multicast == Multicast.COLUMNS else 1) // CUT_ROWS * CUT_ROWS
+    return None if rows == 0 or down == shape.down else (0, rows) if t.swap else (rows, 0)
 
 
 def is_legal(form: Format, t: Tiling) -> bool:

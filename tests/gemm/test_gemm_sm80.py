@@ -93,8 +93,9 @@ def test_the_largest_tiles_main_loop_has_few_instructions_an_mma(family, arch, m
 
 def plans_of(p):
     """On a newer GPU's own code paths, these check the FP8 mma."""
+    problem, gpu = tiling.Problem.of(p), get_device(0).gpu
     tiles = [t._replace(planes=planes) for t in sm80.tiles(p.format) for planes in (1, 3)]
-    return {t: t.plan(p, get_device(0).gpu) for t in tiles if t.suits(tiling.Problem.of(p), get_device(0).gpu)}
+    return {t: t.plan(p, gpu) for t in tiles if t.suits(problem._replace(batch_invariant=t.strips == 1), gpu)}
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)

@@ -8,6 +8,7 @@ It prints, for each family, the time of the best measured tiling over that of th
 import argparse
 import collections
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,9 +63,12 @@ def read(files: Sequence[Path]) -> Measured:
     )
 
 
-def _leaves(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str]]:
+def _leaves(values: dict[str, Any], only: str, prefix: str = "") -> Iterator[tuple[dict[str, Any], str]]:
     for name, value in values.items():
-        yield from _leaves(value) if isinstance(value, dict) else [(values, name)]
+        if isinstance(value, dict):
+            yield from _leaves(value, only, f"{prefix}{name}.")
+        elif re.search(only, prefix + name):
+            yield values, name
 
 
 def _least(measured: Measured) -> np.ndarray:
@@ -73,12 +77,12 @@ def _least(measured: Measured) -> np.ndarray:
     return least
 
 
-def fit(measured: Measured, values: dict[str, Any], rounds: int = 30) -> None:
-    """Changes `values`, by damped Gauss-Newton steps on their logarithms.
+def fit(measured: Measured, values: dict[str, Any], rounds: int = 30, only: str = "") -> None:
+    """Changes those of `values` whose dotted names match `only`, by damped Gauss-Newton steps on their logarithms.
 
     Only the order of a product's tilings matters, so most of an error that they all share is forgiven.
     """
-    leaves, product = list(_leaves(values)), measured.product
+    leaves, product = list(_leaves(values, only)), measured.product
     weights = 1 / (1 + ((measured.us / _least(measured)[product] - 1) / _NEAR) ** 2)
     weights /= np.sqrt(np.bincount(product, weights))[product]
     start = np.log([holder[name] for holder, name in leaves])
@@ -117,9 +121,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--rounds", type=int, default=15, help="0 only reports how the present rates do")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="of the rates to fit, such as 'loops.int4|tiled'")
     args = parser.parse_args()
     measured, values = read(args.files), json.loads(RATES.read_text())
-    fit(measured, values, args.rounds)
+    fit(measured, values, args.rounds, args.only)
     RATES.write_text(json.dumps(values, indent=2) + "\n")
     shares = shares_of_best(measured, cost.Rates.of(values))
     for family in sorted({trial.family for trial in shares}):

@@ -14,13 +14,14 @@ struct Params {
 
 // A block has STRIPS of 16 weight rows, and GROUPS of 8 tokens. A K tile is UNITS units. In a unit a thread loads 16
 // bytes of each of its lines of weights, and so has RUNS runs (gemm/decode.cuh) of each row.
-template <class A_, class B_, class Scale_, int STRIPS_, int GROUPS_, int UNITS_, int AHEAD_>
+template <class A_, class B_, class Scale_, int STRIPS_, int GROUPS_, int UNITS_, bool AHEAD_>
 struct Tile {
   using A = A_;
   using B = B_;
   using Scale = Scale_;
   using Sums = Array<Floats<4>, GROUPS_>;  // a thread's, of one strip
-  static constexpr int STRIPS = STRIPS_, GROUPS = GROUPS_, UNITS = UNITS_, AHEAD = AHEAD_;
+  static constexpr int STRIPS = STRIPS_, GROUPS = GROUPS_, UNITS = UNITS_;
+  static constexpr bool AHEAD = AHEAD_;  // whether the next K tile's weights load under this one's arithmetic
   static constexpr int M = 8 * GROUPS, N = STRIP_ROWS * STRIPS;
 
   static constexpr int LINE_ROWS = Lines<B>::ROWS, LINES = LINE_ROWS == 1 ? 2 : 1;  // a thread's, in a strip

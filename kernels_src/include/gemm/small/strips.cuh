@@ -139,12 +139,6 @@ struct PackedStrip : StripCodes<T> {
     return records + record_of<B>(p.b.records, k / 64) * p.b.records.stride;
   }
 
-  DEVICE void prefetch(const Params& p, int round) const {
-    Base::prefetch(p, round);
-    const u32 steps = blockDim.x / 32 * T::K / 64, k = 64 * ((round * gridDim.z + blockIdx.z) * steps + threadIdx.x);
-    if (B::RECORD_BYTES && threadIdx.x < steps && k < p.k) prefetch_l2(record(p, k));
-  }
-
   DEVICE void load_first(const Params& p) {
 #pragma unroll
     for (int i = 0; B::NORMALIZES && !B::SCALES_SUMS && i < 2; ++i)
