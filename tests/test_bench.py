@@ -34,9 +34,9 @@ from tools.bench import (
     tables,
     timing,
 )
-from tools.bench.cases import CASES, packed, portable, products, quant, scaled
+from tools.bench.cases import CASES, experts, packed, portable, products, quant, routers, scaled
 from tools.bench.contenders import BASELINE_MODULE, CONTENDERS, LABELS, Contender
-from tools.bench.layers import PUBLISHED_SEED, TUNING_SEED
+from tools.bench.layers import EXPERTS, PUBLISHED_SEED, TUNING_SEED
 from tools.bench.results import Results
 from tools.bench.workers import ROOT, Worker, is_ruled_out, supervise
 
@@ -52,6 +52,9 @@ SMALL_STEPS = [
     ("scaled_addmm", (scaled.BLOCKS, 3, 256, 384, "bfloat16")),
     *((case, MNK) for case in comparisons.PACKED_CASES if case != "packed_fused"),
     ("packed_fused", ("int4", *MNK)),
+    *((case, ("tiny", "skewed", 3)) for case in comparisons.MOE_CASES),
+    *((case, (3, 9, 128, 256)) for case in comparisons.GROUPED_CASES),
+    *(("moe_route", (model, 3)) for model in routers.ROUTERS),
     ("swiglu_quant", (3, 512)),
     *(("quantize", (name, 64, 256)) for name in quant.FORMATS),
     *(("mhc_pre_big_fuse", (3, 64, splits)) for splits in (1, 8)),
@@ -87,6 +90,7 @@ def on_host(monkeypatch):
     monkeypatch.setattr(problems, "MAX_CALLS", 2)
     monkeypatch.setattr(pools, "ROTATION_BYTES", 2**18)
     monkeypatch.setattr(floors, "measure", lambda timer: FLOORS)
+    monkeypatch.setitem(EXPERTS, "tiny", (16, 4, 256, 128))
     device = SimpleNamespace(gpu=TYPICAL["sm_90a"])
     monkeypatch.setattr(internals, "get_device", lambda index: device)
 
@@ -152,6 +156,44 @@ def test_packing_is_timed_and_weighed(on_host, monkeypatch):
     results = Results(json.loads(json.dumps(list(latency.packings()))))
     assert "| uint4,128,512 | 0.25 | 0.0 | 2.0 |" in dict(tables.sections(results))["packing"]
     assert [row[0] for row in goals.rows(results)] == ["met", "MISSED"]
+
+
+def test_torch_multiplies_ragged_groups(on_host):
+    assert [record.get("failed") for record in timed([("grouped_bf16", (5, 7, 32, 64))], ["torch"])] == [None]
+
+
+def test_a_result_is_checked_once_it_is_finished(on_host):
+    problem = cases.build("linear", MNK, "cpu")
+    right = CONTENDERS["linear", "cublas"].call(problem.operands, {})
+    out = right().flip(0)
+    assert "failed" not in problem.check(
+        lambda: problems.Unfinished(out.copy_(right().flip(0)), lambda: out.flip(0)), {}
+    )
+    assert "failed" in problem.check(lambda: problems.Unfinished(out, lambda: out.flip(0)), {})
+
+
+def test_each_call_of_a_layer_reads_other_experts(on_host):
+    first, second = (
+        set(each["ids"].flatten().tolist()) for each in cases.build("moe_int4", ("tiny", "even", 1), "cpu").rotation()
+    )
+    assert len(first) == len(second) == 4 and not first & second
+
+
+@pytest.mark.parametrize("model", list(EXPERTS))
+def test_skewed_routing_gives_a_tenth_of_the_experts_half_of_the_slots(model):
+    count, top_k, *_ = EXPERTS[model]
+    ids = experts.choose("skewed", 64, count, top_k)
+    assert ids.sort().values.diff().min() > 0 and ids.max() < count
+    assert (ids < round(count / 10)).sum() == 64 * top_k / 2
+
+
+def test_a_sample_keeps_whole_layers_of_every_case():
+    steps = shapes.select([*comparisons.MOE_CASES, *comparisons.GROUPED_CASES], [])
+    kept = shapes.sample(steps, 0.5, 1)
+    whole, half = (collections.Counter(case for case, _ in part) for part in (steps, kept))
+    assert all(2 * half[case] == whole[case] for case in whole)
+    assert kept == shapes.sample(steps, 0.5, 1) != shapes.sample(steps, 0.5, 2) and shapes.sample(steps, 1, 1) == steps
+    assert len({shape[0] for case, shape in kept if case == "moe_int4"}) == len(EXPERTS) / 2
 
 
 def test_a_wrong_or_refusing_peer_costs_only_its_own_time(on_host, monkeypatch):

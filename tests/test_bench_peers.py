@@ -1,12 +1,14 @@
 """What the benchmark does to the peers' libraries and weights."""
 
+import json
 import struct
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
-from tools.bench import fatbins, marlin, pools, weights
-from tools.bench.cases import products
+from tools.bench import fatbins, marlin, moe_stages, pools, weights
+from tools.bench.cases import grouped, products
 
 
 @pytest.mark.parametrize("pack", [marlin.in_groups_of_32, marlin.in_groups_of_128])
@@ -58,3 +60,26 @@ def test_marlins_nvfp4_scales_keep_their_values():
     bits = scales.view(torch.uint8)
     found = (bits.short() << 7).view(torch.half).double() * tensor_scale.double() / 2.0**126
     assert bits.min() >= 128 and torch.equal(found.flatten().sort()[0], weight.scale.double().flatten().sort()[0])
+
+
+def test_deep_gemms_groups_start_at_whole_tiles():
+    places, ends = grouped.padded_rows(torch.tensor([3, 3, 7, 9], dtype=torch.int32), 4)
+    assert (places.tolist(), ends.tolist()) == ([0, 1, 2, 4, 5, 6, 7, 8, 9], [3, 4, 8, 10])
+
+
+def test_tiles_come_from_the_nearest_table_at_as_many_tokens_for_each_expert(monkeypatch, tmp_path):
+    (tmp_path / "configs").mkdir()
+    for name in "E=8,N=512", "E=64,N=512", "E=32,N=512,dtype=fp8_w8a8":
+        table = {"triton_version": "3", **{str(m): [name, m] for m in (1, 16, 32)}}
+        (tmp_path / "configs" / f"{name}.json").write_text(json.dumps(table))
+    monkeypatch.setattr(moe_stages, "_folder", lambda: tmp_path)
+    assert moe_stages.tuned_tiles(32, 512, False, 16) == ["E=64,N=512", 32]
+    assert moe_stages.tuned_tiles(32, 512, True, 16) == ["E=32,N=512,dtype=fp8_w8a8", 16]
+
+
+def test_a_file_of_vllm_is_read_without_its_other_modules(monkeypatch, tmp_path):
+    lines = ["import os.path", "import vllm.a.b as b", "from ..c import answer", "class Layer(b.First, b.Second): pass"]
+    (tmp_path / "lone.py").write_text("\n".join([*lines, "def run(): return os.path.basename(answer)"]))
+    monkeypatch.setattr(moe_stages, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(moe_stages, "_stand_in", lambda: MagicMock(answer="a/b"))
+    assert moe_stages.source.__wrapped__("lone").run() == "b"

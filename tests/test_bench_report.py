@@ -111,7 +111,7 @@ def every_line(cases):
         line(case, shape, who, 10 + bool(entry.options) if who == "nvkern" else 12, **entry.options)
         for case in cases
         for shape in CASES[case].shapes(PUBLISHED_SEED)
-        for who in LABELS
+        for who in sorted(set(LABELS) - {"baseline"})
         for entry in contest.entries((case, shape), [who])
     ]
 
@@ -137,9 +137,30 @@ def test_packed_results_rewrite_only_their_own_section_and_plot(tmp_path, monkey
     assert [row[3] for row in goals.rows(Results(records))] == ["1.200"] * 17 + ["0.909"] * 2
 
 
+def test_the_experts_goals_are_pooled_and_spare_a_shape_at_the_floor():
+    records = [machine(), *every_line([*comparisons.MOE_CASES, *comparisons.GROUPED_CASES, "moe_route"])]
+    results = Results(records)
+    assert [row[5] for row in goals.rows(results)] == ["24 of 24", "24 of 24", "30 of 30", "12 of 12", "18 of 18", "15"]
+    assert list(dict(tables.sections(results))) == ["moe", "grouped", "moe route"]
+
+    goal = goals.Goal(comparisons.PORTABLE_MOE, 1, 1.3, spares_the_floor=True)
+    assert goal.row(results)[0] == "met"
+    assert goal.row(Results(each | {"floor_us": 9} for each in records))[0] == "MEAN ONLY"
+
+
 def test_the_page_has_a_place_for_every_section():
     page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    for name in *tables.DRAWS, *tables.SUMMARIES, "host time", "new count", "first call", "packed", "packing":
+    for name in (
+        *tables.DRAWS,
+        *tables.SUMMARIES,
+        "host time",
+        "new count",
+        "first call",
+        "packed",
+        "packing",
+        "moe",
+        "moe route",
+    ):
         assert all(page.count(marker) == 1 for marker in report.markers(name))
 
 

@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from tools.bench.cases import CASES, CONTENDERS, packed
+from tools.bench.cases import CASES, CONTENDERS, experts, grouped, packed
 from tools.bench.cases.dense import EARLY
 from tools.bench.cases.scaled import BLOCKS, FAST
 from tools.bench.contenders import INVARIANT, LABELS, Options, Where
 from tools.bench.results import FLOOR, Results, Selection
-from tools.bench.weights import EIGHT_BIT, FOUR_BIT
+from tools.bench.weights import BLOCKS as FP8_BLOCKS
+from tools.bench.weights import EIGHT_BIT, FOUR_BIT, ROWS
 
 RANGES = {"M ≤ 16": (1, 16), "17 to 64": (17, 64), "65 to 512": (65, 512), "above 512": (513, 1 << 30)}
 DRAWN = ["linear", "mxfp8_linear", "scaled_mm", "scaled_addmm"]
 PORTABLE_CASES = ["portable_linear", "portable_mxfp8"]
-PACKED_CASES = packed.NAMES
+PACKED_CASES, MOE_CASES, GROUPED_CASES = packed.NAMES, experts.NAMES, grouped.NAMES
 PACKED_RANGES = {"M ≤ 16": (1, 16), "17 to 256": (17, 256), "above 256": (257, 1 << 30)}
 DENSE_PEERS = ("cublas", "deep_gemm", "flashinfer")
 FP8_PEERS = ("cublaslt", "deep_gemm", "torch")
@@ -28,6 +29,7 @@ class Outcome:
     ratios: list[tuple[float, str]]  # each with the name of its shape
     planned: int
     failures: int
+    at_the_floor: set[str]  # the names of the shapes at which nvkern is within a tenth of it
 
     @property
     def mean(self) -> float:
@@ -54,18 +56,19 @@ class Comparison:
 
     def outcome(self, results: Results) -> Outcome:
         pairs = [pair for each in self.selections for pair in each.pairs(results)]
-        ratios = []
+        ratios, at_the_floor = [], set()
         for own, peer in pairs:
             if peer and "us" in own:
                 words = [part for part in own["shape"] if isinstance(part, str) and part != "bfloat16"]
                 if len({each.case for each in self.selections}) > 1:
                     words.insert(0, own["op"])
-                elif CASES[own["op"]].draw and "format" not in CASES[own["op"]].parts:
+                elif CASES[own["op"]].draw and "recipe" in CASES[own["op"]].parts:
                     words = []  # the title names the recipe
                 sizes = "x".join(str(part) for part in own["shape"] if isinstance(part, int))
-                ratios.append((peer["us"] / own["us"], " ".join([*words, sizes])))
+                ratios.append((peer["us"] / own["us"], name := " ".join([*words, sizes])))
+                at_the_floor |= {name} if own["us"] <= 1.1 * (own.get("floor_us") or 0) else set()
         planned = sum(len(each.shapes(results.seed)) for each in self.selections)
-        return Outcome(ratios, planned, sum("failed" in own for own, _ in pairs))
+        return Outcome(ratios, planned, sum("failed" in own for own, _ in pairs), at_the_floor)
 
 
 def _one(
@@ -140,6 +143,32 @@ PACKED = [*PACKED_4_BIT, *PACKED_8_BIT, *FP8_ACTIVATIONS, PORTABLE_INT4]
 FUSED = [
     _one(f"`linear` with {words}", "the plain product", "packed_fused", ["nvkern"], own=options)
     for words, options in [("`swiglu`", packed.GATED), ("an addend", packed.ADDED)]
+]
+
+# Experts and grouped products, on their draws
+
+
+def _pooled(title: str, against: str, rows: Sequence[Comparison]) -> Comparison:
+    return Comparison(title, against, [selection for each in rows for selection in each.selections])
+
+
+MOE_FORMATS = [_with_all_peers(f"`moe`, {name}", f"moe_{name}") for name in experts.FORMATS]
+MOE_FORMATS += [_with_all_peers(f"`moe`, {FP8_BLOCKS}, `fp8_activations`", "moe_w8a8")]
+MOE_POOLED = _pooled("`moe`, all of these", "the best peer", MOE_FORMATS)
+MOE_FLOOR = Comparison(
+    MOE_POOLED.title, "the memory floor", [Selection(c.case, [FLOOR]) for c in MOE_POOLED.selections]
+)
+PORTABLE_MOE = _with_all_peers("`moe`, int4, on sm_80's code paths", "portable_moe")
+MOE = [*MOE_FORMATS, MOE_POOLED, MOE_FLOOR, PORTABLE_MOE]
+GROUPED_PADDED = [
+    _one("`grouped_mm`, bf16", "DeepGEMM on padded groups", "grouped_bf16", ["deep_gemm"]),
+    _one("`scaled_grouped_mm`, block scales", "DeepGEMM on padded groups", f"grouped_{FP8_BLOCKS}", ["deep_gemm"]),
+]
+GROUPED_POOLED = _pooled("Grouped products", "DeepGEMM on padded groups", GROUPED_PADDED)
+GROUPED = [
+    *GROUPED_PADDED,
+    _one("`grouped_mm`, bf16", "torch", "grouped_bf16", ["torch"]),
+    _one("`scaled_grouped_mm`, row scales", "torch", f"grouped_{ROWS}", ["torch"]),
 ]
 
 # On fixed shapes

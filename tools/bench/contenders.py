@@ -34,11 +34,14 @@ LABELS = {
     "humming": "Humming",
     "machete": "Machete",
     "marlin": "Marlin",
+    "mega_moe": "Mega MoE",
     "sequence": "peers in sequence",
     "tile_kernels": "TileKernels",
     "torch": "torch",
     "torch_compile": "torch.compile",
     "triton": "Triton",
+    "triton_kernels": "triton_kernels",
+    "vllm_triton": "vLLM's Triton",
 }
 
 

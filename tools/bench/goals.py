@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tools.bench import comparisons, latency
+from tools.bench.cases import CASES, experts
 from tools.bench.comparisons import PACKED_RANGES, RANGES, Comparison
 from tools.bench.results import Results
+from tools.bench.shapes import spell
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,7 @@ class Goal:
     mean: float
     least: float  # at any one shape
     note: str = ""
+    spares_the_floor: bool = False  # a shape within a tenth of the floor need not reach `least`
 
     def row(self, results: Results) -> list[str] | None:
         found = self.comparison.outcome(results)
@@ -23,7 +26,9 @@ class Goal:
         if found.failures:
             verdict = f"{found.failures} FAILED"
         else:
-            verdict = "MISSED" if found.mean < self.mean else "met" if found.worst[0] >= self.least else "MEAN ONLY"
+            short = {name for ratio, name in found.ratios if ratio < self.least}
+            short -= found.at_the_floor if self.spares_the_floor else set()
+            verdict = "MISSED" if found.mean < self.mean else "MEAN ONLY" if short else "met"
         figures = [f"{found.mean:.3f}", f"{found.worst[0]:.3f} at {found.worst[1]}"] if found.ratios else ["", ""]
         goal = ", ".join(f"{name} {limit:g}" for name, limit in [("mean", self.mean), ("each", self.least)] if limit)
         return [verdict, title, goal, *figures, f"{len(found.ratios)} of {found.planned}"]
@@ -47,6 +52,10 @@ def _goals() -> Iterator[Goal]:
     yield from (Goal(each, 1.08, 0.92) for each in comparisons.FP8_ACTIVATIONS)
     yield Goal(comparisons.PORTABLE_INT4, 1.15, 0.95)
     yield from (Goal(each, 0.97, 0.97) for each in comparisons.FUSED)
+    for (name, bounds), limits in zip(experts.RANGES.items(), [(1.5, 1.1), (1.2, 1), (1.1, 0.95)], strict=True):
+        yield Goal(comparisons.MOE_POOLED.within(*bounds), *limits, name, spares_the_floor=True)
+    yield Goal(comparisons.GROUPED_POOLED, 1.05, 0.95, spares_the_floor=True)
+    yield Goal(comparisons.PORTABLE_MOE, 1.2, 0.95, spares_the_floor=True)
     yield from (Goal(each, 0.97, 0) for each in comparisons.BASELINE)
     others = [*comparisons.SWIGLU, *comparisons.MHC_FUSE, *comparisons.MHC_PROJECT]
     yield from (Goal(each, mean, 0.95) for each, mean in zip(others, [1.15, 1, 1.4, 1.6, 1.03, 1.25, 1.3], strict=True))
@@ -66,7 +75,9 @@ def _host_rows(results: Results) -> Iterator[list[str]]:
 
     served = [(case,) for case, _ in latency.server_steps(1)]
     repeated = [(case, framework) for case, _ in latency.DECODE_STEPS for framework in ("torch", "cupy")]
-    yield from _most("Host time of a repeated call, over F.linear's", 0.7, over_linear("host_time", repeated))
+    layers, others = ([each for each in repeated if (each[0] in experts.NAMES) == is_moe] for is_moe in (True, False))
+    yield from _most("Host time of a repeated call, over F.linear's", 0.7, over_linear("host_time", others))
+    yield from _most("Host time of a repeated `moe`, over F.linear's", 1.5, over_linear("host_time", layers))
     yield from _most("Host time of a new token count, over F.linear's", 1 / 3, over_linear("new_count", served))
     grown = [own["grown_mb"] for shape in served if (own := results.best("new_count", shape, ["nvkern"]))]
     yield from _most(f"MB for {latency.COUNTS} token counts", 20, {f"{len(grown)} ops": sum(grown)} if grown else {})
@@ -75,9 +86,14 @@ def _host_rows(results: Results) -> Iterator[list[str]]:
     yield from _most("MB beyond the packed weight", 0, {name: own["extra_mb"] for name, own in packings.items()})
 
 
+def _routing_rows(results: Results) -> Iterator[list[str]]:
+    found = {spell(shape): results.best("moe_route", shape, ["nvkern"]) for shape in CASES["moe_route"].fixed}
+    return _most("µs for `moe_route`", 3, {name: own["us"] for name, own in found.items() if own})
+
+
 HEADER = ["result", "nvkern / against", "goal", "mean", "worst", "calls"]
 
 
 def rows(results: Results) -> list[list[str]]:
     """Of the goals for which anything was measured."""
-    return [*filter(None, (goal.row(results) for goal in _goals())), *_host_rows(results)]
+    return [*filter(None, (goal.row(results) for goal in _goals())), *_routing_rows(results), *_host_rows(results)]

@@ -2,7 +2,6 @@
 
 import functools
 import json
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ SCHEMAS: dict[str, dict[str, Any]] = {
     BLOCKS: {"dtype": "float8e4m3", "group_size": 128, "group_size_n": 128},
     ROWS: {"dtype": "float8e4m3"},
 }
+SWIGLU = {"activation_type": "binary_split", "activation_impl": "__fdividef(a, 1.f + __expf(-a)) * b"}
 
 
 @once_per_weight
@@ -44,11 +44,12 @@ def load(weight: Weight, fp8_activations: bool) -> tuple[Any, dict[str, Tensor |
     return layer.humming_config, {name: getattr(layer, name, None) for name in names}
 
 
-def product(weight: Weight, fp8_activations: bool, m: int, pdl: bool) -> Callable[..., Tensor]:
+def product(weight: Weight, fp8_activations: bool, m: int, pdl: bool, layout: str = "dense") -> functools.partial:
     """The kernel that Humming's own heuristics choose. Left to itself, it would compile those for every M."""
     from humming.forward import humming_forward
     from humming.tune import get_heuristics_config
 
     config, tensors = load(weight, fp8_activations)
-    tuning = json.dumps(get_heuristics_config(config, m) | {"use_pdl": pdl})
-    return functools.partial(humming_forward, config, **tensors, tuning_config=tuning, use_pdl=pdl)
+    tuning = json.dumps(get_heuristics_config(config, m, gemm_type=layout) | {"use_pdl": pdl})
+    settings = {"tuning_config": tuning, "compute_config": json.dumps({"gemm_type": layout}), "use_pdl": pdl}
+    return functools.partial(humming_forward, config, **tensors, **settings)

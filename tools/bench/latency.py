@@ -30,6 +30,7 @@ DECODE_STEPS: list[Step] = [
     ("mhc_pre_big_fuse", (1, 4096, 1)),
     ("mhc_post", (1, 4096)),
     ("packed_int4", (1, 4096, 4096)),
+    ("moe_int4", ("qwen3", "even", 1)),
     ("linear", (1, 4096, 4096)),
 ]
 # A first call is also timed for the plans that take the longest to compile.

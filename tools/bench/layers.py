@@ -1,4 +1,4 @@
-"""The linear layers of public models, and seeded random draws of products from them."""
+"""The linear layers and experts of public models, and seeded random draws of products from them."""
 
 import math
 import random
@@ -59,6 +59,15 @@ MODELS = {
     "Phi-4": Model(5120, 17920, 40, 10),
     "gpt-oss-120b": Model(2880, 2880, 64, 8, 64),
     "DeepSeek-V3": LatentAttentionModel(7168, 18432, 128, 128),
+}
+# The count of experts, top-k, the hidden size and an expert's intermediate size, of which some have one GPU's shard.
+EXPERTS = {
+    "qwen3": (128, 8, 2048, 768),  # Qwen3-30B-A3B
+    "gpt_oss": (32, 4, 2880, 2880),  # gpt-oss-20b
+    "deepseek": (256, 8, 7168, 2048 // 8),  # DeepSeek-V3
+    "mixtral": (8, 2, 4096, 14336 // 2),  # Mixtral-8x7B
+    "qwen3_next": (512, 10, 2048, 512 // 2),  # Qwen3-Next-80B-A3B
+    "olmoe": (64, 8, 2048, 1024),  # OLMoE-1B-7B
 }
 
 

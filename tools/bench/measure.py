@@ -26,12 +26,12 @@ import torch
 
 from tools.bench import contest, latency, shapes
 from tools.bench.cases import CASES, CONTENDERS
-from tools.bench.comparisons import DRAWN, PACKED_CASES, PORTABLE_CASES
+from tools.bench.comparisons import DRAWN, GROUPED_CASES, MOE_CASES, PACKED_CASES, PORTABLE_CASES
 from tools.bench.contenders import BASELINE_MODULE, LABELS, Step
 from tools.bench.workers import START_SECONDS, Lost, Record, Worker, supervise
 
 LATENCIES = ("first_call", "host_time", "new_count", "packing")
-_APART = [*PORTABLE_CASES, *PACKED_CASES]
+_APART = [*PORTABLE_CASES, *PACKED_CASES, *GROUPED_CASES]
 GROUPS = {
     "draw": DRAWN,
     "gemm": [
@@ -40,11 +40,14 @@ GROUPS = {
     ],
     "portable": PORTABLE_CASES,
     "packed": ["packing", *PACKED_CASES],
+    "moe": [*MOE_CASES, "moe_route"],
+    "grouped": GROUPED_CASES,
     "mhc": [name for name in CASES if name.startswith("mhc_")],
 }
 PEERS = [name for name in LABELS if name not in ("nvkern", "baseline", "candidate")]
 # The most processes that compile for each module on 16 cores.
 COMPILERS = {"deep_gemm": 12, "tile_kernels": 5, "humming": 13, BASELINE_MODULE: 3, "flashinfer": 1, "triton": 1}
+COMPILERS |= {"vllm_moe": 3, "triton_kernels": 5}
 LATENCY_SHARE = 0.2  # of the budget, at most, for each of the LATENCIES
 COMPILE_SHARE = 0.45  # of the budget, at most; what is left uncompiled is compiled when it is timed
 CACHE_VARIABLES = (
@@ -209,6 +212,7 @@ def main() -> int:
     parser.add_argument("--peer", nargs="*", choices=PEERS, default=PEERS, help="beside nvkern")
     parser.add_argument("--baseline", type=Path, metavar="FOLDER", help="another checkout, timed on the fixed shapes")
     parser.add_argument("--candidates", type=int, default=8, help="of nvkern's next best plans (default: 8)")
+    parser.add_argument("--sample", type=float, default=1, metavar="SHARE", help="of each op's weights, by the seed")
     phases = parser.add_mutually_exclusive_group()
     phases.add_argument("--compile-only", action="store_true", help="fill the caches, and time nothing")
     phases.add_argument("--no-compile", action="store_true", help="after --compile-only: start timing at once")
@@ -227,8 +231,10 @@ def main() -> int:
         parser.error(f"--baseline is {args.baseline}; expected a checkout, with the folders nvkern and kernels_src")
     if args.candidates < 0:
         parser.error(f"--candidates is {args.candidates}; use 0 or more")
+    if not 0 < args.sample <= 1:
+        parser.error(f"--sample is {args.sample}; use more than 0 and at most 1")
     try:
-        steps = shapes.select(cases, args.shape, args.seed)
+        steps = shapes.sample(shapes.select(cases, args.shape, args.seed), args.sample, args.seed)
     except ValueError as error:
         parser.error(str(error))
     if not torch.cuda.device_count():

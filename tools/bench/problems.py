@@ -40,6 +40,14 @@ def _copies_of(tensor: Tensor) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
+class Unfinished:
+    """What a peer has written, and the way to the op's result from that, which is not timed."""
+
+    written: Tensor
+    finish: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
 class Problem:
     shared: dict[str, Any]  # arguments that every timed call shares
     rotated: dict[str, Tensor]  # arguments that differ from call to call, so that each reads them from device memory
@@ -76,6 +84,7 @@ class Problem:
         return [self.shared | {name: made[i] for name, made in copies.items()} for i in range(count)]
 
     def error(self, result: Any, options: Mapping[str, Any]) -> float:
+        result = result.finish() if isinstance(result, Unfinished) else result
         meanings = {name: options.get(name, usual) for name, usual in MEANINGS.items()}
         key = tuple(meanings.values())
         if key not in self._expected:
@@ -102,7 +111,9 @@ class Problem:
 
 def _poison(result: Any) -> None:
     """The next call is given this memory again, and must not pass with what it leaves unwritten."""
-    if isinstance(result, Tensor):
+    if isinstance(result, Unfinished):
+        _poison(result.written)
+    elif isinstance(result, Tensor):
         result.untyped_storage().fill_(0xFF)
     else:
         for part in result:

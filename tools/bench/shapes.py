@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 import random
 import re
 from collections.abc import Iterable, Sequence
@@ -47,7 +48,12 @@ def select(cases: Iterable[str], patterns: Sequence[str], seed: int = PUBLISHED_
 
 
 def _without_rows(step: Step) -> tuple:
-    return step[0], *(value for name, value in CASES[step[0]].named(step[1]).items() if name != "m")
+    return step[0], *(value for name, value in CASES[step[0]].named(step[1]).items() if name not in ("m", "routing"))
+
+
+def _kind(step: Step) -> tuple:
+    parts = CASES[step[0]].named(step[1])
+    return step[0], parts.get("recipe"), parts.get("format")
 
 
 def interleaved(steps: Sequence[Step]) -> list[Step]:
@@ -58,13 +64,20 @@ def interleaved(steps: Sequence[Step]) -> list[Step]:
     generator, placed = random.Random(0), []
     groups = [list(group) for _, group in itertools.groupby(steps, _without_rows)]
     # A case has one run of groups for each of its recipes.
-    for _, run in itertools.groupby(
-        groups, lambda group: [each for each in _without_rows(group[0]) if type(each) is str]
-    ):
+    for _, run in itertools.groupby(groups, lambda group: _kind(group[0])):
         shuffled = list(run)
         generator.shuffle(shuffled)
         placed += [((index + 0.5) / len(shuffled), group) for index, group in enumerate(shuffled)]
     return [step for _, group in sorted(placed, key=lambda pair: pair[0]) for step in group]
+
+
+def sample(steps: Sequence[Step], share: float, seed: int) -> list[Step]:
+    """That share of each case's weights, with all their shapes."""
+    kept = set[tuple]()
+    for kind in set(map(_kind, steps)):
+        weights = list(dict.fromkeys(_without_rows(step) for step in steps if _kind(step) == kind))
+        kept.update(random.Random(f"{seed} {kind}").sample(weights, math.ceil(share * len(weights))))
+    return [step for step in steps if _without_rows(step) in kept]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tools.bench import comparisons, latency, shapes
+from tools.bench.cases import experts, routers
 from tools.bench.comparisons import PACKED_RANGES, RANGES, Comparison, Outcome
 from tools.bench.contenders import LABELS
 from tools.bench.results import Results
@@ -18,6 +19,7 @@ DRAWS = {
 # The sections that are one table of means each.
 SUMMARIES = {
     "fixed products": comparisons.FIXED_PRODUCTS,
+    "grouped": comparisons.GROUPED,
     "swiglu": comparisons.SWIGLU,
     "quantize": comparisons.QUANTIZE,
     "mhc": comparisons.MHC_FUSE,
@@ -95,6 +97,14 @@ def packing(results: Results) -> str:
     return markdown(["`PackedWeight`", "ms", "MB of the result", "MB beside it"], body)
 
 
+def moe_route(results: Results) -> str:
+    def cell(*shape: object) -> str:
+        return _figure(own["us"]) if (own := results.best("moe_route", shape, ["nvkern"])) else ""
+
+    body = [[model, *(cell(model, m) for m in routers.TOKENS)] for model in routers.ROUTERS]
+    return markdown(["`moe_route`, µs", *(f"T = {m}" for m in routers.TOKENS)], body)
+
+
 def failures(records: Iterable[Record]) -> list[list[str]]:
     """The case, who failed, how often, and the first shape and reason."""
     groups = collections.defaultdict(list)
@@ -132,11 +142,15 @@ def sections(results: Results) -> Iterator[tuple[str, str]]:
             f"![The speed-up at each shape]({PACKED_PLOT})",
         ]
         yield "packed", "\n\n".join(filter(None, parts))
+    if machines := results.machines(comparisons.MOE_CASES):
+        origin = f"{_origin(machines, with_floor=True)} The seed is {machines[-1]['seed']}."
+        parts = [origin, by_tokens(results, comparisons.MOE, experts.RANGES), _refusals(results, comparisons.MOE_CASES)]
+        yield "moe", "\n\n".join(filter(None, parts))
     for name, rows in SUMMARIES.items():
         cases = [selection.case for each in rows for selection in each.selections]
         if machines := results.machines(cases):
             parts = [_origin(machines, with_floor=False), summary(results, rows), _refusals(results, cases)]
             yield name, "\n\n".join(filter(None, parts))
-    for table in host_time, new_count, first_call, packing:
+    for table in host_time, new_count, first_call, packing, moe_route:
         if machines := results.machines([table.__name__]):
             yield table.__name__.replace("_", " "), f"{_origin(machines, with_floor=False)}\n\n{table(results)}"

@@ -20,6 +20,7 @@ TYPE_IDS = {
     **dict.fromkeys(["mxfp4", "nvfp4"], 562949953487106),
     **dict.fromkeys(["mxfp8", BLOCKS, ROWS], 2814749767172868),
 }
+GROUPS_OF_128 = 128, 1e-10, -448.0, 448.0, False  # for its quantiser, with fp32 scales
 
 
 def ops() -> Any:
@@ -39,7 +40,7 @@ def quantizer(x: Tensor, name: str) -> tuple[Callable[[], None], Tensor, Tensor]
     """The call that rounds `x` to FP8 for a weight in the named format, and the codes and scales that it fills."""
     m, (codes, scales) = len(x), _room_for_rounded(x, name)
     if name == BLOCKS:
-        settings = 128, 1e-10, -448.0, 448.0, False, True, True
+        settings = *GROUPS_OF_128, True, True
         return functools.partial(ops().per_token_group_fp8_quant, x, codes[:m], scales[:m], *settings), codes, scales
     return functools.partial(ops().dynamic_per_token_scaled_fp8_quant, codes, x, scales, None), codes, scales
 

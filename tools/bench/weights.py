@@ -19,7 +19,10 @@ GROUP = 128  # of the integer formats
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix [N, K] or a stack of them, as `nvkern.quantize` gives it. NVFP4's second scale is 1, and left out."""
+    """A matrix [N, K] or a stack of them, as `nvkern.quantize` gives it. NVFP4's second scale is 1, and left out.
+
+    Plain bf16 has one scale for each matrix, which is 1 as well.
+    """
 
     format: str
     data: Tensor
@@ -41,8 +44,10 @@ class Weight:
         """Whatever is prepared from it lies in memory of its own."""
         return replace(self, original=self, prepared={})
 
-    def operand(self) -> tuple[Tensor, Tensor]:
+    def operand(self) -> tuple[Tensor, ...]:
         """Elements and scales for `products.dequantize`. E4M3 holds every difference of two four-bit codes."""
+        if self.format == "bf16":
+            return (self.data,)
         if self.format not in INTEGERS:
             return self.data, self.scale
         groups = nibbles(self.data).view(torch.int8).unflatten(-1, (-1, GROUP))
@@ -56,6 +61,8 @@ def nibbles(data: Tensor) -> Tensor:
 
 def random(name: str, *shape: int) -> Weight:
     *stack, n, k = shape
+    if name == "bf16":
+        return Weight(name, pools.fresh("bf16", *shape), torch.ones(*stack, 1, 1))
     if name in EIGHT_BIT:
         blocks = (n // 128, k // 128) if name == BLOCKS else (n, 1)
         return Weight(name, pools.fresh("e4m3 of a block", *shape), pools.fresh("fp8 scale", *stack, *blocks))

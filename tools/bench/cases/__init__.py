@@ -6,7 +6,19 @@ from typing import Any
 
 import torch
 
-from tools.bench.cases import dense, layer, mhc, packed, portable, quant, scaled  # noqa: F401 (they fill the register)
+from tools.bench.cases import (  # noqa: F401 (they fill the register)
+    dense,
+    expert_peers,
+    experts,
+    grouped,
+    layer,
+    mhc,
+    packed,
+    portable,
+    quant,
+    routers,
+    scaled,
+)
 from tools.bench.contenders import CASES, CONTENDERS
 from tools.bench.problems import Problem
 

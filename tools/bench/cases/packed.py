@@ -103,7 +103,8 @@ def fused(nvkern: Any, x: Any, weight: Weight, addend: Any, with_addend: bool = 
 
 @once_per_weight
 def _as_bf16(weight: Weight) -> Tensor:
-    return products.dequantize(*weight.operand(), BF16)
+    data, scale = weight.operand()
+    return products.dequantize(data, scale, BF16)
 
 
 @contender(_in(FORMATS), "cublas_bf16")

@@ -11,6 +11,7 @@ from tools.bench import layers, pools
 from tools.bench.contenders import Shape
 from tools.bench.pools import BF16, FP8
 from tools.bench.problems import Problem, nbytes, once_per_tensor
+from tools.bench.weights import Weight
 
 WEIGHTS = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (1024, 7168)]
 DECODE_ROWS = [1, 8, 16, 32, 64]
@@ -81,6 +82,12 @@ def rows_of(matrix: Operand, rows: Tensor) -> Tensor:
         return bits[rows // (len(matrix[0]) // len(part))].view(part.dtype)
 
     return dequantize(*map(pick, matrix))
+
+
+def matrices(stack: Weight, indices: Tensor) -> Tensor:
+    """Some of a stack, in float64."""
+    data, scale = (part.view(torch.uint8)[indices].view(part.dtype).flatten(0, 1) for part in (stack.data, stack.scale))
+    return dequantize(*Weight(stack.format, data, scale).operand()).unflatten(0, (len(indices), -1))
 
 
 def problem(

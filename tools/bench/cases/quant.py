@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tools.bench.cases.products import dequantize
 from tools.bench.contenders import BOTH, CASES, Call, Case, contender, ours
+from tools.bench.humming_layers import SWIGLU
 from tools.bench.pools import BF16
 from tools.bench.problems import Problem, as_list, nbytes
 
@@ -61,9 +62,8 @@ def own_quantize(nvkern: Any, name: str, x: Any) -> Call:
 def humming_swiglu(x: Tensor, prob: Tensor, weighted: bool, pdl: bool) -> Call:
     from humming.ops import process_input
 
-    activation = {"activation_type": "binary_split", "activation_impl": "__fdividef(a, 1.f + __expf(-a)) * b"}
     quantization = {"quant_mode": "dynamic_group", "quant_dtype": "float8e4m3", "quant_group_size": 128}
-    return lambda: process_input(x, **activation, **quantization, use_pdl=pdl)[:2]
+    return lambda: process_input(x, **SWIGLU, **quantization, use_pdl=pdl)[:2]
 
 
 @contender("swiglu_quant", "tile_kernels", "tile_kernels", pdl=BOTH)
