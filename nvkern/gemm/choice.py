@@ -20,7 +20,7 @@ from nvkern.runtime.sources import Variant
 _SMALL_TOKENS = {
     True: 32,
     False: 64,
-}  # up to which gemm/small.cu is a candidate, with wgmma or a packed weight, and else
+}  # the most for gemm/small.cu, with wgmma or a packed weight, or not
 # With so few tokens and microscaled weights, a tiled kernel's time varies with the placement of its blocks. So it has to
 # win clearly over gemm/small.cu, whose cost counts only by this share.
 _DECODE_TOKENS, _DECODE_HANDICAP = 16, 0.9

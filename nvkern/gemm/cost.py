@@ -42,8 +42,8 @@ _OTHER_CARDS = {
     "sm_120": (10.5e3, 3.6),
 }
 # A cluster lies within one GPC, so the larger ones leave SMs idle. Of 132, this many take blocks, by their number on
-# an SM and in a cluster, as cuOccupancyMaxActiveClusters reports.
-_USABLE_SMS = np.array([[132, 132, 117, 120, 110, 102, 105, 120], [132, 132, 118.5, 124, 117.5, 117, 112, 120]]) / 132
+# an SM and in a cluster, as cuOccupancyMaxActiveClusters reports. Two clusters of 6 were measured to fit on fewer.
+_USABLE_SMS = np.array([[132, 132, 117, 120, 110, 102, 105, 120], [132, 132, 118.5, 124, 117.5, 105, 112, 120]]) / 132
 
 
 class Hardware(NamedTuple):
@@ -119,6 +119,7 @@ class SmallBlock(NamedTuple):
     prefetch_us: float  # saved in a single wave
     late_prefetch_us: float  # lost in several
     no_pdl_us: float
+    crowding: float  # the share of an SM's spare room that takes blocks from the others
 
 
 class Tiled(NamedTuple):
@@ -283,9 +284,10 @@ def small_us(p: Problem, gpu: Gpu, t: small.Small, rates: Rates) -> Any:
     resident = np.clip(warps_per_sm // t.warps, 1, per_sm)
     waves = ceil_div(per_sm, resident)
     rounds = ceil_div(ceil_div(p.k, tile_k), t.warps * t.splits)
+    spare = np.clip(warps_per_sm // t.warps - per_sm, 0, per_sm) * gpu.has_pdl
     busy_us = _slowest(
         block.softness,
-        per_sm
+        (per_sm + block.crowding * spare)
         * p.k
         / t.splits
         * (t.strips * (form.k_us + form.second_group_k_us * has_two_groups) + form.token_k_us * np.minimum(p.m, 16)),

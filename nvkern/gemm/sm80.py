@@ -11,7 +11,7 @@ import numpy as np
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
-from nvkern.gemm.packings import STEP_K, STRIP_ROWS
+from nvkern.gemm.packings import STEP_K, STRIP_ROWS, divisor
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED, Passes
 from nvkern.gemm.product import BITS, DENSE_FORMATS, Format, Product, Terms
 from nvkern.gemm.tiling import Problem
@@ -21,7 +21,7 @@ from nvkern.runtime.sources import Variant, template, variant
 
 FILE = "gemm/tiled.cu"
 _MAX_STAGES = 6  # as in gemm/sm80/params.cuh
-_MAX_BAND_LOG2 = 4
+_MAX_BAND = 16  # tiles
 _PLANES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)
 
 
@@ -76,7 +76,7 @@ class Tile(NamedTuple):
     def suits(self, p: Problem, gpu: Gpu) -> Any:
         can_sum = (self.planes <= ceil_div(p.k, self.step_k)) & (p.m * round_up(p.n, 4) < MAX_SUMMED)
         keeps_order = self.planes * self.warps_k == 1  # all such tiles give the same bits
-        fits_grid = ceil_div(p.m, self.tokens << _MAX_BAND_LOG2) <= MAX_GRID[1]
+        fits_grid = ceil_div(p.m, self.tokens * _MAX_BAND) <= MAX_GRID[1]
         # A tile of one strip a warp only serves to make more blocks that keep K whole.
         exists = self.allows(p.format, p.kind.terms, gpu)
         return (
@@ -105,7 +105,8 @@ class Tile(NamedTuple):
         form = p.format
         steps, longer_splits = divmod(ceil_div(p.k, self.step_k), self.planes)
         stages = int(self.stages(form, gpu))
-        band_log2 = sum(tiles_m > 1 << log2 for log2 in range(_MAX_BAND_LOG2))
+        # Blocks with no tile would take their turns for an SM, and the others would then lie unevenly.
+        band = ceil_div(tiles_m, bands := ceil_div(tiles_m, _MAX_BAND))
         params = {
             **({"a": p.a.params, "b": p.b_params} if p.k else {}),
             **(
@@ -121,10 +122,10 @@ class Tile(NamedTuple):
             "steps_of_64": ceil_div(p.k, STEP_K),
             "steps": steps,
             "longer_splits": longer_splits,
-            "band_log2": band_log2,
+            "band": divisor(band),
             "stages": stages,
         }
-        grid = (ceil_div(p.n, self.weight_rows) << band_log2, ceil_div(tiles_m, 1 << band_log2), self.planes)
+        grid = (ceil_div(p.n, self.weight_rows) * band, bands, self.planes)
         staging_bytes = self.warps * 16 * (16 * self.strips + 4) * 4  # as in gemm/sm80/epilogue.cuh
         shared_bytes = max(stages * self.stage_bytes(form), staging_bytes)
         kernel = self.kernel(form, p.terms, bool(p.groups)) if p.k else EMPTY_KERNEL

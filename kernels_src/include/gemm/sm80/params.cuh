@@ -14,7 +14,7 @@ struct Params {
   int a_chunks, b_chunks;    // of 16 bytes, in a line of each operand
   int steps_of_64;           // in all of K
   int steps, longer_splits;  // K steps of each plane; the first few planes have one more
-  int band_log2;             // for reuse in L2, a band of 2^band_log2 token tiles runs on each weight tile in turn
+  Divisor band;              // for reuse in L2, this many token tiles run on each weight tile in turn
   int stages;
 };
 

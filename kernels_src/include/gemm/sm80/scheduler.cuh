@@ -12,8 +12,8 @@ struct Scheduler {
   u32 warp_part = T::WARPS_K > 1 ? warp / (T::WARPS_N * T::WARPS_M) : 0;
 
   DEVICE explicit Scheduler(const Params& p)
-      : token(((blockIdx.y << p.band_log2) + (blockIdx.x & (1 << p.band_log2) - 1)) * T::Tokens::ROWS),
-        row((blockIdx.x >> p.band_log2) * T::Weights::ROWS),
+      : token(((blockIdx.y - blockIdx.x / p.band) * p.band.value + blockIdx.x) * T::Tokens::ROWS),
+        row(blockIdx.x / p.band * T::Weights::ROWS),
         first_step(blockIdx.z * p.steps + min(blockIdx.z, p.longer_splits)),
         steps(p.steps + (blockIdx.z < p.longer_splits)) {}
 };
