@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   Outputs<1> output;
   if (token < token_end) {
     column_terms = load_part_terms<1, PARTS>(epilogue, n, n_end);
-    output.load(epilogue, tile.row(token), n, n_end);
+    output.load(epilogue, tile.source(token), n, n_end);
   }
 
   typename T::Sums sums[T::STRIPS] = {};
@@ -142,6 +142,6 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
     }
     if (is_whole) output.store(epilogue, column_terms, tile.row(token), n, n_end, totals);
     token += blockDim.x / COLUMNS;
-    if (token < token_end) output.load(epilogue, tile.row(token), n, n_end);
+    if (token < token_end) output.load(epilogue, tile.source(token), n, n_end);
   }
 }

@@ -9,7 +9,7 @@
 #include "gemm/sm90/epilogue_narrow.cuh"
 #include "gemm/sm90/epilogue_split_k.cuh"
 #include "gemm/sm90/epilogue_tma.cuh"
-#include "gemm/sm90/loader.cuh"
+#include "gemm/sm90/loader_gathering.cuh"
 #include "gemm/sm90/main_loops.cuh"
 #include "gemm/sm90/schedulers.cuh"
 
@@ -30,6 +30,10 @@ DEVICE void consume(const Params& p, const Ring<C>& ring, u32 index) {
       for (int step = 0; step < tile.steps; ++step) consumer.release(consumer.acquire());
     } else {
       C::MainLoop::run(consumer, sums);
+    }
+    if constexpr (C::PACKED) {
+#pragma unroll
+      for (float& sum : sums) sum *= C::B::template SUM_FACTOR<typename C::A>;
     }
     epilogue.finish(sums, consumer.cursor);
   } while (tile.next());

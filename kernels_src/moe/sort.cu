@@ -1,4 +1,5 @@
-// Sorts the slots by expert: it gives each a row, copies its token there, and writes the table of the grouped products.
+// Sorts the slots by expert: it gives each a row, copies or notes its token there, and writes the table of the grouped
+// products.
 //
 // A block has a run of slots. It counts the ids of all slots for itself, so that it waits for no other block: an
 // expert's rows go first to the slots before the run, and then to the block's own. The last block has no slots, and
@@ -9,7 +10,8 @@
 struct Params {
   SlotIds ids;
   Table table;
-  int* rows;  // of each slot; -1 if its expert does not exist
+  int* rows;     // of each slot; -1 if its expert does not exist
+  int* sources;  // null; or where each row's token is noted, and not copied
   const u8* x;
   i64 stride_bytes;
   uint4* sorted;
@@ -32,7 +34,7 @@ struct Piece {
 
 DEVICE Piece load_piece(const Params& p, u32 token, u32 column, u32 end_slot) {
   Piece piece{token, column};
-  if (token * p.top_k < end_slot) {
+  if (token * p.top_k < end_slot && !p.sources) {
     piece.vector = reinterpret_cast<const uint4*>(p.x + token * p.stride_bytes)[column];
     if (column < p.scale_count) piece.scale = p.scales[i64(column) * p.scale_stride + token];
   }
@@ -95,6 +97,8 @@ __global__ void __launch_bounds__(MAX_GROUPS) sort_slots(const __grid_constant__
     __syncthreads();  // `earlier` is complete, and the last round has read its `rows`.
     const int row = rows[threadIdx.x] = expert < 0 ? -1 : atomicAdd(earlier + expert, 1);
     if (slot < stop) p.rows[slot] = row;
+    if (p.sources && row >= 0) p.sources[row] = slot / p.top_k;
+    if (p.sources) continue;
     __syncthreads();
     copy_tokens(p, piece, rows, start, stop);
   }

@@ -13,9 +13,12 @@ from nvkern.runtime.launch import Launch
 from nvkern.runtime.sources import Variant
 
 MOST_SCANNED = 256  # rows
-_USUALLY_SCANNED = 64
+_USUALLY_SCANNED = 128
 # A tile's tokens, and the mean size of group up to which it is the best. Groups vary, and each tile reads the weights.
-_MEAN_SIZES = {16: 5, 32: 14, 64: 44, 128: 96, 256: 2**31}
+# Narrow tiles serve longer where weights are decoded, since two blocks an SM hide each other's decoding.
+_PACKED_SIZES = {16: 4, 32: 18, 64: 45, 128: 140, 256: 2**31}
+_RAW_SIZES = {16: 4, 32: 7, 64: 0, 128: 140, 256: 2**31}
+_TILED_SIZES = {16: 8, 32: 45, 64: 250, 128: 2**31}
 _NARROW = 64  # the most tokens of a Hopper tile that leaves room for a second block
 _TILED = {16: (2, 2, 4, 1, 1, 128), 32: (2, 4, 4, 1, 1, 64), 64: (2, 8, 4, 1, 1, 64), 128: (2, 16, 8, 1, 1, 64)}
 _TILED_HALF = _TILED | {16: (2, 2, 4, 1, 1, 64), 128: (4, 8, 4, 2, 1, 64)}
@@ -29,6 +32,7 @@ class Choice(NamedTuple):
     tokens: int  # the most in a tile
     pairs: int = 0  # whether blocks work in clusters of two
     grain: int = 8
+    gathers: bool = False  # whether the first product needs `Groups.sources`, and no sorted copy of its tokens
 
     @property
     def scans(self) -> bool:
@@ -72,12 +76,13 @@ def _tiling(kind: Kind, tokens: int, pairs: int, n: int) -> Tiling:
         return Tiling(Kernel.SPLIT_K, tokens, TILE_ROWS, True, blocks_per_sm=2)
     if not _has_token_rows(kind.format):
         return Tiling(Kernel.PERSISTENT, tokens, TILE_ROWS, True, Multicast.COLUMNS * pairs)
-    columns = 256 if kind.shares_scales and n > 128 else 128
+    columns = (256 if kind.is_aligned else 192) if kind.shares_scales and n > 128 else 128
     return Tiling(Kernel.PERSISTENT, TILE_ROWS, columns, False, Multicast.ROWS * pairs)
 
 
 def _widths(form: Format, gpu: Gpu) -> list[int]:
-    return [tokens for tokens in _MEAN_SIZES if tokens <= 128 or (gpu.has_wgmma and not _has_token_rows(form))]
+    has_registers = gpu.has_wgmma and BITS[form.a] == 16 and form.record_bytes <= 96
+    return [tokens for tokens in _RAW_SIZES if tokens <= 128 or has_registers]
 
 
 def _sorted(products: Sequence[Product], gpu: Gpu) -> Iterator[Choice]:
@@ -90,7 +95,10 @@ def _sorted(products: Sequence[Product], gpu: Gpu) -> Iterator[Choice]:
         tilings = [_tiling(kind, tokens, 0, p.n) for kind, p in zip(kinds, products, strict=True)]
         if all(Problem.of(p).can_store(t) for p, t in zip(products, tilings, strict=True)):
             grain = max(map(sm90.group_grain, (p.format for p in products), tilings))
-            yield from (Choice("wgmma", tokens, pairs, grain) for pairs in ((1, 0) if tokens > _NARROW else (0,)))
+            gathers = sm90.gathers(kinds[0], tilings[0])
+            yield from (
+                Choice("wgmma", tokens, pairs, grain, gathers) for pairs in ((1, 0) if tokens > _NARROW else (0,))
+            )
 
 
 def _legal(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choice]:
@@ -106,8 +114,9 @@ def choices(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choic
 
     def suits(choice: Choice) -> bool:
         if choice.scans:
-            return p.m <= min(_USUALLY_SCANNED, 4 * groups)
-        return p.m <= _MEAN_SIZES[choice.tokens] * groups or choice.tokens == legal[-1].tokens
+            return p.m <= min(_USUALLY_SCANNED, max(groups, 16))
+        sizes = _TILED_SIZES if choice.kernel == "tiled" else _PACKED_SIZES if p.format.packing else _RAW_SIZES
+        return p.m <= sizes[choice.tokens] * groups or choice.tokens == legal[-1].tokens
 
     default = next(filter(suits, legal))
     return [default, *(each for each in legal if each != default and 1 / 4 <= each.tokens / default.tokens <= 4)]

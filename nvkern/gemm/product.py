@@ -242,6 +242,7 @@ class Groups:
     # One of these says which rows a group has: the table of gemm/groups.cuh, for rows that are sorted; or their ids.
     tiles: Address | None = None
     ids: Ids | None = None
+    sources: Address | None = None  # if `a` is not sorted, though there is a table: its row for each of the output's
 
 
 @dataclass(frozen=True)
@@ -366,6 +367,9 @@ class Product:
             "count": groups.count,
             "lines_apart": lines,
         }
+        if groups.sources:
+            params |= {"sources": groups.sources, "tokens": self.a.data}
+            params |= {"token_stride": self.a.stride_bytes, "token_bytes": 2 * self.k}
         if ids:
             params |= {
                 "ids": ids.data,

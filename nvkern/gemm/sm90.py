@@ -56,6 +56,11 @@ def group_grain(form: Format, t: Tiling) -> int:
     return (32 if t.tile_m > (64 if decodes(form) else 128) else 16) if t.swap else 64
 
 
+def gathers(kind: Kind, t: Tiling) -> bool:
+    """Whether a grouped product takes unsorted tokens. Only the first of a layer of experts has those, and a gate."""
+    return kind.is_grouped and kind.terms.gated and t.kernel is Kernel.SPLIT_K and BITS[kind.format.a] == 16
+
+
 def kernel(kind: Kind, t: Tiling) -> Variant:
     form, width = kind.format, width_of(kind.format, t)
     scale = form.scale
@@ -75,6 +80,7 @@ def kernel(kind: Kind, t: Tiling) -> Variant:
     loop = _main_loop(kind, t, width)
     epilogue = _EPILOGUES[t.kernel]
     if kind.is_grouped:
+        loader = "GatheringLoader" if gathers(kind, t) else loader
         scheduler, epilogue = "Grouped", "NarrowEpilogue" if t.kernel is Kernel.SPLIT_K else epilogue
         loop = (
             template("Trimmed", loop, group_grain(form, t), min(width, 192 if decodes(form) else width))
@@ -125,7 +131,7 @@ def grouped_launch(p: Product, gpu: Gpu, t: Tiling, most_tiles: int) -> Launch:
 
 def _launch(p: Product, gpu: Gpu, t: Tiling, shape: Shape, *, b_is_ready: bool, is_independent: bool) -> Launch:
     kind, all_steps = Kind.of(p), ceil_div(p.k, step_k(p.format) * depth_of(p.format, t))
-    if p.groups and decodes(p.format) and t.kernel is Kernel.PERSISTENT:
+    if p.groups and decodes(p.format) and depth_of(p.format, t) == 1:
         all_steps = round_up(all_steps, 2)  # for DecodingLoop. TMA gives zeros past K
     shared_bytes, units = gpu.shared_bytes_each(t.blocks_per_sm), shape.down * shape.across
     steps, longer_splits = divmod(all_steps, t.splits * t.planes)
@@ -210,7 +216,7 @@ def _operands(p: Product, t: Tiling, shape: Shape) -> dict[str, Any]:
     weight_box = shape.tile_n // 2 if t.multicast and not shares_tokens else shape.tile_n
     token_bytes = 2 * round_up(p.k, 32) if p.format.is_microscaled else p.k * BITS[p.format.a] // 8
     tokens = TensorMap(p.a.data, 1, (p.m, token_bytes), p.a.stride_bytes, (token_box, 128), swizzled=True)
-    a = {"whole": tokens} if p.groups else _boxes(tokens, p.m)
+    a = {"whole": None if p.groups.sources else tokens} if p.groups else _boxes(tokens, p.m)
     b = _boxes(_weights(p, weight_box, step_k(p.format) * depth_of(p.format, t)), ceil_div(p.n, p.format.line_rows))
     return {
         "a": a,

@@ -104,7 +104,8 @@ def step_k(form: Format) -> int:
 
 def depth_of(form: Format, t: Tiling) -> Any:
     """How many steps the kernel takes at a time. A strip of MXFP8 would make too long a box."""
-    return 1 + (t.kernel == Kernel.SPLIT_K) * (bool(form.packing) and form.b != "Mxfp8")
+    has_room = (t.kernel == Kernel.SPLIT_K) | (t.tile_m <= 160)
+    return 1 + has_room * (bool(form.packing) and form.b != "Mxfp8")
 
 
 def weight_step_bytes(form: Format) -> int:

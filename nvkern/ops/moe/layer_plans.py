@@ -25,7 +25,7 @@ COMBINE_THREADS, MOST_SLOTS = 128, (8, 16)  # as in moe/combine.cu
 # The scratch. All but the last have a row for each slot.
 HIDDEN = "hidden"  # the activation's results
 RESULTS = "results"  # the experts' results; before them, the sorted tokens
-ROWS, SORTED_SCALES = "rows", "sorted.scales"
+ROWS, SOURCES, SORTED_SCALES = "rows", "sources", "sorted.scales"
 STACK_OPTIONS = [name for name in OPTIONS if name != "has_order"]
 
 
@@ -69,7 +69,9 @@ class _Tokens(NamedTuple):
         passes.scratch |= self.scratch
 
 
-def _product(a: Arguments, stack: Stack, rows: _Tokens, out: Matrix, ids: Ids | None, **more: Any) -> Product:
+def _product(
+    a: Arguments, stack: Stack, rows: _Tokens, out: Matrix, ids: Ids | None, sources: Address | None, **more: Any
+) -> Product:
     (count, n, k), packed, bias = stack.shape, stack.packed, None
     if packed is None:
         element, apart, scales_bytes = ELEMENTS[a.x.dtype], groups.rows_apart(stack.layout), 0
@@ -95,7 +97,7 @@ def _product(a: Arguments, stack: Stack, rows: _Tokens, out: Matrix, ids: Ids | 
         scale_n=b.factors,
         bias=bias,
         batch_invariant=a.batch_invariant,
-        groups=Groups(count, apart, scales_bytes, factors_bytes, bias_bytes, None if ids else TABLE, ids),
+        groups=Groups(count, apart, scales_bytes, factors_bytes, bias_bytes, None if ids else TABLE, ids, sources),
         **more,
     )
 
@@ -132,25 +134,27 @@ class _Layer:
         by_row = self.x.row_scales and Vector(Address(SORTED_SCALES), DType.FP32, 4, 16)
         return _Tokens(Operand(Address(RESULTS), self.width, by_block), by_row, None, {SORTED_SCALES: scales})
 
-    def products(self, scans: bool) -> tuple[Product, Product]:
+    def products(self, scans: bool, gathers: bool = False) -> tuple[Product, Product]:
         """A product may read its weights, and its table or ids, early if neither comes from the launch just before."""
         a, hidden, results = self.a, *(Matrix.of(name, self.scratch[name]) for name in (HIDDEN, RESULTS))
 
         def ids(repeats: int) -> Ids | None:
             return Ids(Address("expert_ids"), a.expert_ids.dtype, a.first_expert, repeats) if scans else None
 
-        x, gate = self.x if scans else self.sorted_x, Gate(a.activation, self.inner, Scalar("clamp_limit"))
+        x, gate = self.x if scans or gathers else self.sorted_x, Gate(a.activation, self.inner, Scalar("clamp_limit"))
+        sources, is_early = Address(SOURCES) if gathers else None, scans and a.fp8_activations
         return (
-            _product(a, self.gate_up, x, hidden, ids(self.top_k), gate=gate, constant_b=scans and a.fp8_activations),
-            _product(a, self.down, self.hidden, results, ids(1), constant_b=True),
+            _product(a, self.gate_up, x, hidden, ids(self.top_k), sources, gate=gate, constant_b=is_early),
+            _product(a, self.down, self.hidden, results, ids(1), None, constant_b=True),
         )
 
     def passes(self, choice: grouped.Choice) -> Passes:
-        passes, (first, second) = Passes(scratch=dict(self.scratch)), self.products(choice.scans)
+        passes, (first, second) = Passes(scratch=dict(self.scratch)), self.products(choice.scans, choice.gathers)
         self.x.add_to(passes)
         if not choice.scans:
             passes.scratch |= {ROWS: Layout.dense((self.slots,), DType.INT32), **self.sorted_x.scratch}
-            passes.add(self._sort(groups.add_table(passes, choice, self.slots, self.experts)))
+            passes.scratch |= {SOURCES: passes.scratch[ROWS]} if choice.gathers else {}
+            passes.add(self._sort(groups.add_table(passes, choice, self.slots, self.experts), choice.gathers))
         passes.add(choice.launch(first, self.gpu))
         self.hidden.add_to(passes)
         passes.add(choice.launch(second, self.gpu))
@@ -163,13 +167,14 @@ class _Layer:
         has_64_bits = int(self.a.expert_ids.dtype is DType.INT64)
         return dict(data=Address("expert_ids"), has_64_bits=has_64_bits, first=self.a.first_expert, count=self.experts)
 
-    def _sort(self, table: dict[str, Any]) -> Launch:
+    def _sort(self, table: dict[str, Any], gathers: bool) -> Launch:
         source, vectors = self.x.operand, self.sorted_x.operand.stride_bytes // 16
-        block_slots = ceil_div(self.slots, max(self.gpu.sms - 1, 1))
+        block_slots = max(ceil_div(self.slots, max(self.gpu.sms - 1, 1)), MAX_GROUPS * gathers)
         params = {
             "ids": self._ids,
             "table": table,
             "rows": Address(ROWS),
+            "sources": Address(SOURCES) if gathers else None,
             "x": source.data,
             "stride_bytes": source.stride_bytes,
             "sorted": Address(RESULTS),
@@ -183,7 +188,7 @@ class _Layer:
             params |= {"scales": scales.data, "scale_count": count}
             params |= {"scale_stride": source.scales.word_stride // 4 if source.scales else 0}
             params |= {"sorted_scales": Address(SORTED_SCALES), "sorted_scale_stride": stride}
-        threads = round_up(min(max(self.experts, vectors, self.slots), MAX_GROUPS), 32)
+        threads = round_up(min(max(self.experts, 0 if gathers else vectors, self.slots), MAX_GROUPS), 32)
         return Launch(SORT_KERNEL, (ceil_div(self.slots, block_slots) + 1, 1, 1), threads, params)
 
     def _combine(self, is_sorted: bool) -> Launch:

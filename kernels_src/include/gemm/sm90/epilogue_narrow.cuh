@@ -7,6 +7,7 @@ template <class C>
 struct NarrowEpilogue : PlainEpilogue<C> {
   static constexpr int BLOCKS_PER_SM = 2;  // so that one's main loop runs under the other's epilogue
   static constexpr int RUN = 8 * C::GATED;
+  static constexpr bool HAS_SPARE_REGISTERS = C::WIDTH < 64 || !C::PACKED;
   static_assert(C::SWAP);
 
   const Params& p;
@@ -15,7 +16,7 @@ struct NarrowEpilogue : PlainEpilogue<C> {
 
   DEVICE int place(int i) const { return tile.row + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + 8 * i; }
 
-  DEVICE NarrowEpilogue(const Params& p, const Ring<C>&, const typename C::Scheduler& tile, u32) : p(p), tile(tile) {
+  DEVICE void load_columns() {
     const Epilogue e = C::Terms::only(tile.of_tile(p.epilogue));
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -24,7 +25,12 @@ struct NarrowEpilogue : PlainEpilogue<C> {
     }
   }
 
-  DEVICE void finish(const typename C::Sums& sums, Cursor&) const {
+  DEVICE NarrowEpilogue(const Params& p, const Ring<C>&, const typename C::Scheduler& tile, u32) : p(p), tile(tile) {
+    if (HAS_SPARE_REGISTERS) load_columns();
+  }
+
+  DEVICE void finish(const typename C::Sums& sums, Cursor&) {
+    if (!HAS_SPARE_REGISTERS) load_columns();
     const Epilogue e = C::Terms::only(p.epilogue);
     const int n = output_column<RUN>(place(0)), n_end = p.n >> C::GATED;
 #pragma unroll

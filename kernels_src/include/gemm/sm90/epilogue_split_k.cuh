@@ -46,16 +46,12 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     if (const int m = tile.column + 8 * i; m < m_end() && e.scale_m.data && (e.scale_m.stride || i == 0)) {
       prefetch_l1(entry(e.scale_m, m));
     }
-    if (const int n = tile.row + i % 8 * 16; e.addend && n < n_end()) {
-#pragma unroll 1
-      for (int j = i / 8, m; (m = token(j / 2) + j % 2) < m_end(); j += CONSUMER_THREADS / 8) {
-        prefetch_l2(e.addend + i64(m) * e.addend_stride + (i64(output_column<RUN>(n)) << size_log2(e.out_type)));
-      }
-    }
+    prefetch_addend<false>(e);
   }
 
   DEVICE void finish(const typename C::Sums& sums, Cursor&) {
     const Epilogue e = C::Terms::only(p.epilogue);
+    if (C::WIDTH > 16) prefetch_addend<true>(e);
     send(sums);
     if (!HAS_SPARE_REGISTERS) columns = load_columns(e);
     // With two warps a scheduler, each instruction costs several clocks, so the usual outputs get loops of their own.
@@ -83,6 +79,17 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   DEVICE int first_n() const {
     const int lane = threadIdx.x % 32;
     return tile.row + lane / 4 * 16 + lane % 2 * 8 + lane / 2 % 2 * 4;
+  }
+
+  template <bool TO_L1>
+  DEVICE void prefetch_addend(const Epilogue& e) const {
+    if (const int n = tile.row + threadIdx.x % 8 * 16; e.addend && n < n_end()) {
+#pragma unroll 1
+      for (int j = threadIdx.x / 8, m; (m = token(j / 2) + j % 2) < m_end(); j += CONSUMER_THREADS / 8) {
+        const u8* sector = e.addend + i64(m) * e.addend_stride + (i64(output_column<RUN>(n)) << size_log2(e.out_type));
+        TO_L1 ? prefetch_l1(sector) : prefetch_l2(sector);
+      }
+    }
   }
 
   DEVICE ColumnTerms<4> load_columns(const Epilogue& e) const {

@@ -110,11 +110,12 @@ struct TmaLoader {
   using Scheduler = typename C::Scheduler;
   using Store = typename C::Store;
   static constexpr int ARRIVALS = 1 + 32 * C::SCALED;  // on a stage's full barrier
+  static constexpr bool USES_CP_ASYNC = false;         // for an operand of wgmma, which then needs a fence
 
   static DEVICE void prefetch_maps(const Params& p) {
     prefetch_tensormap(p.b_has_whole ? p.b.whole : p.b.last);
     if (C::HALF_RECORDS) prefetch_tensormap(p.record_map);
-    prefetch_tensormap(p.a_has_whole ? p.a.whole : p.a.last);
+    if (!C::Loader::USES_CP_ASYNC) prefetch_tensormap(p.a_has_whole ? p.a.whole : p.a.last);
   }
 
   static DEVICE void run(const Params& p, const Ring<C>& ring, int warp, int lane) {

@@ -36,6 +36,7 @@ struct Consumer {
   DEVICE int acquire() {
     const int stage = cursor.stage;
     mbarrier_wait(ring.full(stage), cursor.phase);
+    if (C::Loader::USES_CP_ASYNC) fence_proxy_async();
     C::Store::ADDS_CONSUMERS ? cursor.advance(ring.stages, C::turns(p)) : cursor.advance(ring.stages);
     return stage;
   }
@@ -206,7 +207,6 @@ struct RawWeights {
   using B = typename C::B;
   using Scale = typename C::Scale;
   using Bits = Array<Fragments, 2>;
-  static constexpr float SUM_FACTOR = 1.f;
 
   const Consumer<C>& consumer;
 
@@ -232,7 +232,6 @@ struct PackedWeights {
   using B = typename C::B;
   static constexpr int RUN = C::Store::RUN;
   static constexpr bool MIXES = RUN != C::LOADED_RUN;
-  static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename C::A>;
   using Reader = StripReader<B, typename C::A, C::LINE_BYTES, MIXES>;
   using Bits = Array<typename Reader::Bits, 2>;
 
@@ -313,8 +312,6 @@ struct DecodingLoop {
     wgmma_wait<0>();
     pin(sums);
     consumer.release(previous);
-#pragma unroll
-    for (float& sum : sums) sum *= Weights::SUM_FACTOR;
   }
 };
 
