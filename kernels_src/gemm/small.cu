@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   load_weights();
 #pragma unroll
   for (int i = 0; i < T::STRIPS; ++i) {
-    if constexpr (IS_PACKED<typename T::B>) strips[i].load_first(p);
+    if constexpr (IS_PACKED<typename T::B>) strips[i].load_factors(p);
   }
   if (split) reduction.prepare(tile.count * min(COLUMNS, n_end - n0) * PARTS);
   if (p.early) {

@@ -17,12 +17,10 @@ from nvkern.gemm.tiling import Problem, Tiling, Widths
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.sources import Variant
 
-_SMALL_TOKENS = {
-    True: 32,
-    False: 64,
-}  # the most for gemm/small.cu, with wgmma or a packed weight, or not
-# With so few tokens and microscaled weights, a tiled kernel's time varies with the placement of its blocks. So it has to
-# win clearly over gemm/small.cu, whose cost counts only by this share.
+EMPTY_KERNEL = sm80.EMPTY_KERNEL  # for the ops that take K = 0
+_SMALL_TOKENS = {True: 32, False: 64}  # the most for gemm/small.cu, with wgmma or a packed weight, and without
+# With so few tokens and microscaled weights, a tiled kernel's time varies with the placement of its blocks. So it has
+# to win clearly over gemm/small.cu, whose cost counts only by this share.
 _DECODE_TOKENS, _DECODE_HANDICAP = 16, 0.9
 _CHEAPEST = 6  # candidates, beside the cheapest of each kernel
 
@@ -109,7 +107,6 @@ def _named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
 
 
 def variants(formats: Iterable[Format], gpu: Gpu, adds: bool = False, gated: bool = False) -> Iterator[Variant]:
-    yield sm80.EMPTY_KERNEL
     for form in formats:
         terms = Terms.usual(form, adds, gated)
         yield from small.variants(form, terms)

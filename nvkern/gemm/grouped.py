@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nvkern.core.formats import HALF_TYPES, ceil_div
+from nvkern.core.formats import HALF_TYPES, DType, ceil_div
 from nvkern.gemm import sm80, sm90, sm90_choice, small
 from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.product import BITS, Format, Product, Terms
@@ -126,8 +126,10 @@ def named(products: Sequence[Product], gpu: Gpu, may_scan: bool, config: Mapping
     return next((each for each in _legal(products, gpu, may_scan) if each.config == config), None)
 
 
-def variants(formats: Iterable[Format], gpu: Gpu, gated: bool) -> Iterator[Variant]:
-    for form, terms in {(form, Terms.grouped(form, gated, dtype)): 0 for form in formats for dtype in HALF_TYPES}:
+def variants(
+    formats: Iterable[Format], gpu: Gpu, gated: bool, out_types: Sequence[DType] = HALF_TYPES
+) -> Iterator[Variant]:
+    for form, terms in {(form, Terms.grouped(form, gated, dtype)): 0 for form in formats for dtype in out_types}:
         yield small.kernel(form, small.strip_counts(form, terms)[-1], 1, terms, "ByIds")
         if not gpu.has_wgmma:
             yield from (_tile(form, tokens).kernel(form, terms, is_grouped=True) for tokens in _TILED)

@@ -77,13 +77,8 @@ class Tile(NamedTuple):
         can_sum = (self.planes <= ceil_div(p.k, self.step_k)) & (p.m * round_up(p.n, 4) < MAX_SUMMED)
         keeps_order = self.planes * self.warps_k == 1  # all such tiles give the same bits
         fits_grid = ceil_div(p.m, self.tokens * _MAX_BAND) <= MAX_GRID[1]
-        # A tile of one strip a warp only serves to make more blocks that keep K whole.
         exists = self.allows(p.format, p.kind.terms, gpu)
-        return (
-            exists
-            & fits_grid
-            & (keeps_order if p.batch_invariant else ((self.planes == 1) | can_sum) & (self.strips > 1))
-        )
+        return exists & fits_grid & (keeps_order if p.batch_invariant else (self.planes == 1) | can_sum)
 
     def where(self, mask: np.ndarray) -> "Tile":
         return Tile(*(field[mask] for field in self))
@@ -149,9 +144,9 @@ _TILES = {
     ],
     "packed": [
         (2, 16, 8, 1, 1, 64), (2, 12, 8, 1, 1, 64), (2, 16, 4, 1, 1, 64), (2, 14, 4, 1, 1, 64), (2, 12, 4, 1, 1, 64),
-        (2, 10, 4, 1, 1, 64), (2, 8, 4, 1, 1, 64), (2, 12, 4, 1, 2, 64), (2, 10, 4, 1, 2, 64), (2, 8, 4, 1, 2, 128),
-        (2, 6, 4, 1, 2, 128), (2, 4, 4, 1, 1, 64), (2, 12, 2, 1, 4, 128), (2, 6, 2, 1, 4, 128), (2, 4, 2, 1, 4, 256),
-        (2, 4, 2, 1, 2, 128), (2, 4, 1, 1, 8, 256), (1, 4, 4, 1, 1, 128),
+        (2, 10, 4, 1, 1, 64), (2, 8, 4, 1, 1, 64), (2, 12, 4, 1, 2, 64), (2, 10, 4, 1, 2, 64), (2, 6, 4, 1, 2, 128),
+        (2, 4, 4, 1, 1, 64), (2, 12, 2, 1, 4, 128), (2, 6, 2, 1, 4, 128), (2, 4, 2, 1, 4, 256), (2, 4, 2, 1, 2, 128),
+        (2, 4, 1, 1, 8, 256),
     ],
     "fp8": [
         (4, 6, 4, 2, 1, 64), (4, 4, 2, 4, 1, 64), (4, 4, 2, 2, 2, 128), (2, 4, 2, 2, 1, 64), (2, 4, 2, 1, 2, 128),

@@ -134,6 +134,7 @@ def named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
     main = usable({name: value for name, value in config.items() if not name.startswith("tail_")})
     of_tail = {name.removeprefix("tail_"): value for name, value in config.items() if name.startswith("tail_")}
     tail = usable(of_tail)
-    if main is None or (of_tail and (tail is None or not main.may_lead)):
+    can_cut = not (p.gate and p.b.scales)  # half of a corner may lie within a block of those scales
+    if main is None or (of_tail and (tail is None or not (main.may_lead and can_cut))):
         return None
     return sm90.plan(p, gpu, main, tail)

@@ -1,12 +1,14 @@
 """The kernels that default plans can launch. `make variants` compiles all of them, and any other run a sample."""
 
+import itertools
 import re
 
 import pytest
 
+from nvkern.core.formats import HALF_TYPES, DType
 from nvkern.core.plan import OPS
 from nvkern.core.strided_copy import variants_of
-from nvkern.gemm import choice, product, sm90, sm90_choice, tiling
+from nvkern.gemm import choice, grouped, product, sm90, sm90_choice
 from nvkern.runtime import compiler
 from nvkern.runtime.gpu import ARCHITECTURES, TYPICAL
 from nvkern.runtime.sources import Variant
@@ -14,27 +16,46 @@ from tests.support.variants import covering_sample, every_variant, machine_code,
 
 MOST_CUBINS = 24  # of one op in one format
 SHARDS = 4  # of an architecture's kernels, for xdist to spread over the cores
-GEMM_FORMATS = {*product.DENSE_FORMATS, *product.LAYER_FORMATS, *product.FP8_FORMATS, *product.MICROSCALED_FORMATS}
+GEMM_FORMATS = {*product.DENSE_FORMATS, *product.PACKED_FORMATS, *product.FP8_FORMATS, *product.MICROSCALED_FORMATS}
 
 
 def kernels_of_each_kind(form, gpu):
-    """Fast accumulation and 128x128 scales count as formats of their own."""
-    listed = set(choice.variants([form], gpu))
-    common = {variant for variant in listed if variant.file != sm90.FILE}
-    for kind in sm90_choice.kinds(form):
-        tilings = tiling.table(form, sm90_choice.widths(kind)).rows() if gpu.has_wgmma else ()
-        yield kind, common | {sm90.kernel(kind, each) for each in tilings}
+    """Fast accumulation, 128x128 scales, a gate and a plain weight's addend count as formats of their own."""
+    for adds, gated in (False, False), (True, False), (True, True):
+        common = {variant for variant in choice.variants([form], gpu, adds, gated) if variant.file != sm90.FILE}
+        for kind in sm90_choice.kinds(form, product.Terms.usual(form, adds, gated)):
+            yield kind, common.union(sm90_choice.variants(kind) if gpu.has_wgmma else ())
+
+
+def kernels_of_groups(form, gpu):
+    """Those of a grouped product, and of both of a layer of experts, for each type of output."""
+    plain, gated = (set(grouped.variants([form], gpu, each, (*HALF_TYPES, DType.FP32))) for each in (False, True))
+    for dtype, (label, kernels) in itertools.product(
+        ("BF16", "FP16", "FP32"), {"one": plain, "both": plain | gated}.items()
+    ):
+        yield (form, dtype, label), {each for each in kernels if dtype in each.name}
+
+
+def launched_beside(form, others):
+    """One format takes one kernel of each other file. Only FP8 tokens are rounded, and no plain weight's gathered."""
+    unused = {"quant/quantize.cu": form.a != "E4m3", "weights/gather.cu": form in product.DENSE_FORMATS}
+    return sum(not unused.get(file) for file in {each.file for each in others})
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_an_op_has_few_cubins_in_one_format(arch):
     gpu, counts = TYPICAL[arch], {}
     kinds = dict(pair for form in GEMM_FORMATS for pair in kernels_of_each_kind(form, gpu))
+    kinds |= dict(
+        pair for form in GEMM_FORMATS - {*product.MICROSCALED_FORMATS} for pair in kernels_of_groups(form, gpu)
+    )
     for op in OPS.values():
         listed = set(variants_of(op, gpu))
-        own = {kind: kernels for kind, kernels in kinds.items() if kernels <= listed}
-        in_every_format = listed.difference(*own.values())
-        counts |= {(op.name, kind): len(each | in_every_format) for kind, each in (own or {None: listed}).items()}
+        own = {kind: kernels for kind, kernels in kinds.items() if kernels and kernels <= listed}
+        others = listed.difference(*own.values())
+        assert not (own and any(each.file.startswith("gemm/") for each in others - {choice.EMPTY_KERNEL})), op.name
+        counts |= {(op.name, kind): len(each) + launched_beside(kind[0], others) for kind, each in own.items()}
+        counts |= {} if own else {op.name: len(listed)}
     assert {key: count for key, count in counts.items() if not 0 < count <= MOST_CUBINS} == {}
 
 
@@ -61,9 +82,13 @@ def test_the_sample_covers_each_family_and_on_hopper_each_format_and_argument(ar
     assert {each.name.partition("<")[0] for each in sample} == {each.name.partition("<")[0] for each in listed}
     if arch == "sm_90a":
         assert set().union(*map(traits, sample)) == set().union(*map(traits, listed))
+        hopper = {each for variant in sample if variant.file == sm90.FILE for each in traits(variant)}
         for form in GEMM_FORMATS:
-            for kind, kernels in kernels_of_each_kind(form, TYPICAL[arch]):
-                assert any(each.file == sm90.FILE for each in kernels.intersection(sample)), kind
+            for kind in sm90_choice.kinds(form, product.Terms.usual(form)):
+                formats = {
+                    each for variant in sm90_choice.variants(kind) for each in traits(variant) if each[0] == "format"
+                }
+                assert formats <= hopper, kind
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

@@ -57,9 +57,7 @@ def hopper_plans(p, problem, gpu, generator):
 
 
 def tiled_plans(p, problem, gpu, generator):
-    tiles = generator.sample(
-        [each for each in sm80.tiles(p.format) if each.allows(p.format, p.terms, gpu) and each.strips > 1], 3
-    )
+    tiles = generator.sample([each for each in sm80.tiles(p.format) if each.allows(p.format, p.terms, gpu)], 3)
     tiles = [each._replace(planes=planes) for each in tiles for planes in (1, 3)]
     return [each.plan(p, gpu) for each in tiles if each.suits(problem, gpu)]
 

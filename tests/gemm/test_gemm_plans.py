@@ -114,6 +114,6 @@ def test_every_candidate_can_be_launched_and_has_a_name_of_its_own(arch):
 def test_every_warp_of_a_small_plan_but_at_most_one_has_a_batch():
     plans = (each for op, arguments in calls() for each in op.choose(arguments, TYPICAL["sm_90a"]))
     for (launch,) in (each.launches for each in plans if each.config.get("kernel") == "small"):
-        _, weights, _, _, units, *_ = launch.variant.name.split(", ")
-        tile_k = int(units) * (32 if weights == "Packed" else 512 // BITS[weights])
+        _, weights, _, _, _, units, *_ = launch.variant.name.split(", ")
+        tile_k = int(units) * (32 if weights == "Mxfp8" else 512 // BITS[weights])
         assert launch.grid[2] * launch.block // 32 <= ceil_div(launch.params["k"], tile_k) + 1

@@ -34,14 +34,14 @@ def test_the_compiler_agrees_on_each_tiles_shared_memory_and_larger_gpus_get_dee
     claims, stages = set(), {A100: [], L40S: []}
     for family, gpu in itertools.product(FAMILIES, stages):
         p = Trial(family, 300, 512, 4096, False).product
-        for t in sm80.tiles(p.format):
+        for t in (each for each in sm80.tiles(p.format) if each.allows(p.format, p.terms, gpu)):
             launch = t.plan(p, gpu).launches[-1]
-            tile, count = re.search(r"Tile<.*?>", launch.variant.name)[0], launch.params["stages"]
+            tile, count = re.search(r"Tile<.*\d>(?=, InOrder)", launch.variant.name)[0], launch.params["stages"]
             assert count >= 2 and launch.shared_bytes <= gpu.shared_bytes_each(t.blocks_per_sm)
             claims.add(f"{tile}::STAGE_BYTES == {t.stage_bytes(p.format)} && {tile}::THREADS == {launch.block}")
             claims.add(f"Staging<{tile}>::BYTES <= {launch.shared_bytes} && {count} <= MAX_STAGES")
             stages[gpu].append(count)
-    assert sum(stages[A100]) > sum(stages[L40S])
+    assert sum(stages[A100]) > sum(stages[L40S]) and len(stages[L40S]) > 0.9 * len(stages[A100])
     program = compiler.program_of(sm80.EMPTY_KERNEL, A100)
     source = "\n".join([program.source, *(f"static_assert({claim});" for claim in sorted(claims))])
     assert compiler.run_nvrtc(dataclasses.replace(program, source=source)).image
@@ -73,6 +73,7 @@ def test_a_config_names_only_a_tile_that_exists(changes):
     [
         *(("dense", arch, 2.3) for arch in ("sm_80", "sm_89", "sm_120")),
         *(("layer", arch, 3.5) for arch in ("sm_80", "sm_89", "sm_120")),
+        *(("int4", arch, 3.5) for arch in ("sm_80", "sm_89", "sm_120")),
         ("fp8_row", "sm_80", 11),
         *(("fp8_row", arch, 7.5) for arch in ("sm_89", "sm_120")),
     ],
@@ -83,7 +84,7 @@ def test_the_largest_tiles_main_loop_has_few_instructions_an_mma(family, arch, m
         compiler.get_cubin(compiler.program_of(sm80.tiles(form)[0].kernel(form, Terms.usual(form)), TYPICAL[arch]))
     )
     loops = (
-        re.search(rf"^{label}:.*BRA `\({label}\)", listing, re.M | re.S)
+        re.search(rf"^{label}:.*BRA[^`\n]*`\({label}\)", listing, re.M | re.S)
         for label in re.findall(r"^(\S+):", listing, re.M)
     )
     body = min((loop[0] for loop in loops if loop and "MMA." in loop[0]), key=len)
@@ -95,7 +96,7 @@ def plans_of(p):
     """On a newer GPU's own code paths, these check the FP8 mma."""
     problem, gpu = tiling.Problem.of(p), get_device(0).gpu
     tiles = [t._replace(planes=planes) for t in sm80.tiles(p.format) for planes in (1, 3)]
-    return {t: t.plan(p, gpu) for t in tiles if t.suits(problem._replace(batch_invariant=t.strips == 1), gpu)}
+    return {t: t.plan(p, gpu) for t in tiles if t.suits(problem, gpu)}
 
 
 @pytest.mark.parametrize("problem", PROBLEMS)

@@ -71,10 +71,11 @@ def test_the_blocks_of_a_plan_take_each_step_of_each_output_once(seed):
     for launch, t in zip(gemms(sm90.plan(p, gpu, main, tail)), (main, tail), strict=False):
         m, n = launch.params["m"], launch.params["n"]
         part = taken[-m:, -n:] if launch.params["independent"] else taken[:m, :n]
-        part = part.swapaxes(0, 1) if t.swap else part
+        part, depth = part.swapaxes(0, 1) if t.swap else part, tiling.depth_of(p.format, t)
         for row, column, steps in work_of(launch):
             assert steps.stop - steps.start >= t.turns
-            part[row : row + launch.params["tile_rows"], column : column + launch.params["tile_columns"], steps] += 1
+            tile = part[row : row + launch.params["tile_rows"], column : column + launch.params["tile_columns"]]
+            tile[..., depth * steps.start : depth * steps.stop] += 1
     assert (taken == 1).all()
 
 
@@ -100,8 +101,12 @@ def test_the_compiler_agrees_on_every_tilings_stages_and_finds_room_for_enough_o
 
 FP32_VECTOR = Vector(Address("vector"), DType.FP32, 4, 16)
 UNUSUAL_TERMS = {
-    "dense": [{"scale_n": FP32_VECTOR}, {"bias": FP32_VECTOR}, {"alpha": Scalar("alpha")}],
-    "layer": [{"scale_m": FP32_VECTOR}, {"out": Matrix(Address("out"), DType.FP32, 4096, 16)}],
+    "dense": [{"scale_n": FP32_VECTOR}, {"scale_m": FP32_VECTOR, "bias": FP32_VECTOR}, {"alpha": Scalar("alpha")}],
+    "layer": [
+        {"scale_m": FP32_VECTOR},
+        {"alpha": Scalar("alpha")},
+        {"out": Matrix(Address("out"), DType.FP32, 4096, 16)},
+    ],
     "fp8_128x128": [{"scale_m": FP32_VECTOR}, {"scale_n": FP32_VECTOR}],
 }
 
@@ -114,12 +119,11 @@ def test_a_term_that_a_format_usually_lacks_gets_a_kernel_that_has_it(family, m)
             launch.variant.name
             for plan in choice.choose(p, H100)
             for launch in plan.launches
-            if "<" in launch.variant.name
+            if "Terms" in launch.variant.name
         ]
 
     assert not any(str(Terms()) in name for name in kernels(product(family, m)))
-    addend = {"addend": Matrix(Address("addend"), DType.BF16, 4096, 16), "beta": Scalar("beta")}
-    for changes in UNUSUAL_TERMS[family] + [addend] * (family != "fp8_128x128"):
+    for changes in UNUSUAL_TERMS[family]:
         assert all(str(Terms()) in name for name in kernels(product(family, m, **changes))), changes
 
 

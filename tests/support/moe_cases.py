@@ -1,5 +1,6 @@
 """Seeded calls of `moe` and the grouped products, and what each must give. Nothing here uses nvkern's references."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -98,6 +99,10 @@ class Projection:
 
     def expectation(self, x, experts, rounds_x, on_gpu):
         """For each row of float64 `x`, with the matrix that `experts` has for it. One of -1 gives zeros."""
+        if x.is_cuda and len(np.unique(experts)) > 16:  # each expert waits for the GPU, which other tests share
+            found = self.expectation(x.cpu(), experts, rounds_x, on_gpu)
+            moved = {name: getattr(found, name).to(x.device) for name in ("value", "magnitude", "slack")}
+            return dataclasses.replace(found, **moved)
         values, options = self.values(str(x.device)), SimpleNamespace(**self.options, fp8_activations=rounds_x)
         parts = x.new_zeros(3, len(x), values.shape[1] // (2 if options.activation else 1))
         for expert in np.unique(experts[experts >= 0]).tolist():
@@ -235,13 +240,13 @@ class GroupedCase(gemm_cases.Case):
         return functools.partial(self.function, **arguments)
 
     def expectation(self, device="cpu"):
-        a, start = self.a.values(device), 0
+        a, start = self.a.values("cpu" if len(self.b) > 16 else device), 0  # for the same reason as in `Projection`
         value, magnitude = a.new_zeros(2, self.m, self.n)
         for weight, offset in zip(self.b, self.offs.tolist(), strict=True):
             if (end := min(offset, self.m)) > start:
-                b, rows = weight.values(device), slice(start, start := end)
+                b, rows = weight.values(a.device), slice(start, start := end)
                 value[rows], magnitude[rows] = a[rows] @ b.T, a[rows].abs() @ b.abs().T
-        return Expectation(value, magnitude, self.dtype, self.k)
+        return Expectation(value.to(device), magnitude.to(device), self.dtype, self.k)
 
 
 def grouped_case(name, sizes, spare=0, **more):

@@ -33,7 +33,10 @@ def traits(variant):
             del path[-2:]
         else:
             found.add(("argument", tuple(path), last := word))
-    types = re.findall(r"\b(?:[BF][fp]16|E\dm\d|Packed|\w+Scale|Direct(?=Loop)|Promoted(?=\w*Loop))", variant.name)
+    types = re.findall(
+        r"\b(?:[BF][fp]16|E\dm\d|Mxfp\d|Nvfp4|\w*Fp8\b|Int4|Grouped|\w+Scale|Direct(?=Loop)|Promoted(?=\w*Loop))",
+        variant.name,
+    )
     return found | {("format", family, *types)}
 
 

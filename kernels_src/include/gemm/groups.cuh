@@ -9,7 +9,8 @@ struct Groups {
   const u8* ids;
   const u32* sources;  // for a loader that gathers: the token of each sorted row
   const u8* tokens;
-  int token_stride, token_bytes;
+  i64 token_stride;
+  int token_bytes;
   i64 b_bytes, scales_bytes, scale_n_bytes, bias_bytes;  // from one weight's to the next's. Its records count as scales
   Divisor repeats;                                       // the rows of the output that a row of tokens serves
   int count, lines_apart, first_id, id_bytes;

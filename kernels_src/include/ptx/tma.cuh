@@ -21,19 +21,20 @@ DEVICE void prefetch_tensormap(const TensorMap& map) { asm volatile("prefetch.te
 template <bool INTERLEAVED = false>
 DEVICE void tma_load(u32 destination, const TensorMap& map, int x, int y, u32 barrier) {
   TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%3], ", ", [%4];", "r"(y),
-      "r"(destination), "r"(barrier))
+      "r"(destination), "r"(barrier));
 }
 
 // One load that lands at the same address, and counts on the same mbarrier, in both blocks of a cluster of two.
 template <bool INTERLEAVED = false>
 DEVICE void tma_load_multicast(u32 destination, const TensorMap& map, int x, int y, u32 barrier) {
   TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%3], ",
-      ", [%4], %5;", "r"(y), "r"(destination), "r"(barrier), "h"(u16(3)))
+      ", [%4], %5;", "r"(y), "r"(destination), "r"(barrier), "h"(u16(3)));
 }
 
 template <bool INTERLEAVED = false>
-DEVICE void tma_prefetch_l2(const TensorMap& map, int x,
-                            int y){TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", ";", "r"(y))}
+DEVICE void tma_prefetch_l2(const TensorMap& map, int x, int y) {
+  TMA("cp.async.bulk.prefetch.tensor", ".L2.global ", ";", "r"(y));
+}
 #undef TMA
 
 DEVICE void tma_store(const TensorMap& map, int x, int y, u32 source) {

@@ -12,8 +12,7 @@ DEVICE u32 fp4_pair(u32 word, int block, int row) {
 
 // A record has each row's two e8m0 codes, shifted as in weights/mxfp8.cuh.
 struct Mxfp4 : Packing<4, STRIP_ROWS, 512, 2 * STRIP_ROWS> {
-  static constexpr int TOP_CODE = 254;
-  static constexpr int GAIN_LOG2 = 1;  // a weight with the top code counts 2^1 times its value
+  static constexpr int TOP_CODE = 254;  // a weight under it counts twice its value
   // In fp16 the top code's weights decode to 2^13 times their value, which leaves the most room below them.
   template <class Half>
   static constexpr float SUM_FACTOR = SAME<Half, Bf16> ? 1.f : 0x1p-12f;

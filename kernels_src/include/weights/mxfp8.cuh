@@ -6,8 +6,7 @@
 #include "weights/packing.cuh"
 
 struct Mxfp8 : Packing<8, STRIP_ROWS, 512 + STRIP_ROWS, 0> {
-  static constexpr int TOP_CODE = 254;
-  static constexpr int GAIN_LOG2 = 7;  // a weight with the top code decodes to 2^7 times its value
+  static constexpr int TOP_CODE = 254;  // a weight under it decodes to 2^7 times its value
 
   using Scales = RowPair<1>;
 

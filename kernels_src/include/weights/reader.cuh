@@ -1,9 +1,6 @@
 // Decodes a strip of packed weights from shared memory, for mma and wgmma alike.
 #pragma once
-#include "weights/fp4.cuh"
-#include "weights/fp8.cuh"
-#include "weights/int4.cuh"
-#include "weights/mxfp8.cuh"
+#include "weights/traits.cuh"
 
 // The lines are LINE_BYTES apart, and rows are swizzled as TMA does it. With MIXES, strips 2i and 2i + 1 hold gate rows
 // and their up rows, and each of the two readers takes 8 rows of both: a thread then has a gate and its up.

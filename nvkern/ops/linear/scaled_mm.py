@@ -308,7 +308,7 @@ def _reference_addmm(a: Arguments) -> tuple[np.ndarray]:
 
 
 def _variants(gpu: Gpu) -> Iterator[Variant]:
-    return choice.variants(_FORMATS, gpu)
+    return [choice.EMPTY_KERNEL, *choice.variants(_FORMATS, gpu)]
 
 
 def _resized_scale(old: Layout, a: Arguments, tokens: int) -> Layout:

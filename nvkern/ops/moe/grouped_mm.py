@@ -313,7 +313,10 @@ SCALED_GROUPED_MM = Op(
     infer=_infer_scaled,
     choose=lambda a, gpu: _choose(a, gpu, _scaled_product),
     reference=_scaled_reference,
-    variants=lambda gpu: [OFFSETS_KERNEL, *grouped.variants((ROUNDED_BY_ROW, ROUNDED_BY_BLOCK), gpu, False)],
+    variants=lambda gpu: [
+        OFFSETS_KERNEL,
+        *grouped.variants((ROUNDED_BY_ROW, ROUNDED_BY_BLOCK), gpu, False, (*HALF_TYPES, DType.FP32)),
+    ],
     token_axes={"mat_a": ROW_A_TOKEN, "scale_a": lambda old, a, m: LeadingAxes(len(old.shape) - 1)(old, a, m)},
     operands=_scaled_operands,
     sample=Sample(_scaled_sample, _SIZES, ("fp8_128x128", "fp8_row"), _USUAL_SIZES, tokens_repeat=False),

@@ -35,6 +35,7 @@ _STACKS = "gate_up", "down"
 _PLAIN: tuple = (None,) * (_OWN := len(STACK_OPTIONS))
 _NO_LIMIT = (math.inf,)
 _WRONG_EVERY = 29  # slots, in a call's operands
+_MAX_FIRST_EXPERT = 2**30  # so that every id that counts fits 32 bits
 
 
 def moe(
@@ -78,7 +79,7 @@ def moe(
     if fp8_activations is not False:
         fp8_activations = checks.flag("fp8_activations", fp8_activations)
     if type(first_expert) is not int or first_expert != 0:
-        first_expert = checks.integer("first_expert", first_expert, 0)
+        first_expert = checks.integer("first_expert", first_expert, 0, _MAX_FIRST_EXPERT)
     if clamp_limit is not None:
         scalars = (checked_limit(clamp_limit, activation),)
     arrays = x, expert_ids, expert_weights, gate_up, down, gate_up_bias, down_bias, addend
@@ -143,7 +144,7 @@ def _infer(a: Arguments) -> tuple[Layout]:
     checks.require_shape("expert_weights", a.expert_weights, shape)
     _check_experts(a)
     _check_activation(a.activation)
-    checks.integer("first_expert", a.first_expert, 0)
+    checks.integer("first_expert", a.first_expert, 0, _MAX_FIRST_EXPERT)
     if a.addend:
         checks.require_dtype("addend", a.addend, a.x.dtype)
         checks.require_shape("addend", a.addend, a.x.shape)

@@ -47,6 +47,7 @@ DEVICE void prefetch_terms(const Params& p, const Scheduler<T>& tile) {
   }
 }
 
+// A thread finishes four adjacent outputs of a token at a time. With a gate, their up rows are the next strip.
 template <class T, class Terms>
 struct TileStore {
   using S = Staging<T>;

@@ -44,7 +44,7 @@ struct GatheringLoader : TwinTmaLoader<C> {
         const int token = i * PASS_TOKENS;
         if (token % 8 == 0 && token >= tile.columns()) break;
         cp_async_16_or_zeros((place ^ token % 8 * 16) + token * 128,
-                             p.groups.tokens + offset + u64(sources[i]) * u32(p.groups.token_stride),
+                             p.groups.tokens + offset + sources[i] * p.groups.token_stride,
                              offset < p.groups.token_bytes);
       }
       cp_async_mbarrier_arrive(ring.full(cursor.stage));

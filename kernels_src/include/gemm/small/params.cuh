@@ -1,7 +1,7 @@
 // The parameters of gemm/small.cu, and the shape of a warp's K tile.
 #pragma once
 #include "gemm/groups.cuh"
-#include "weights/reader.cuh"
+#include "weights/traits.cuh"
 
 struct Params {
   Matrix a, b;

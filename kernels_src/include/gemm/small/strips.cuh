@@ -139,7 +139,7 @@ struct PackedStrip : StripCodes<T> {
     return records + record_of<B>(p.b.records, k / 64) * p.b.records.stride;
   }
 
-  DEVICE void load_first(const Params& p) {
+  DEVICE void load_factors(const Params& p) {
 #pragma unroll
     for (int i = 0; B::NORMALIZES && !B::SCALES_SUMS && i < 2; ++i)
       inverses[i] = inverse_factor(p.b.records, this->row(i));
