@@ -2,7 +2,8 @@
 
 from nvkern.core import checks
 from nvkern.core.formats import DType, SwizzleType, ceil_div, round_up
-from nvkern.gemm.product import MAX_SIZE, Scales
+from nvkern.gemm.arrays import Scales
+from nvkern.gemm.product import MAX_SIZE
 from nvkern.interop.view import Layout
 
 

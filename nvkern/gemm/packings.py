@@ -20,6 +20,7 @@ class Packing(NamedTuple):
     record_bytes: int  # the most that a strip's record of scales takes
     family: str  # main loops of one family cost alike
     has_factors: bool = True  # whether the product needs the rows' fp32 factors, as its `scale_n`
+    scales_sums: bool = False  # whether gemm/small.cu scales its fp32 sums instead, and so needs no factors
 
 
 def int4(has_zeros: bool, block_k: int, is_mixed: bool) -> str:
@@ -29,7 +30,7 @@ def int4(has_zeros: bool, block_k: int, is_mixed: bool) -> str:
 
 def _int4(has_zeros: bool, block_k: int, is_mixed: bool) -> Packing:
     record_bytes = STRIP_ROWS * STEP_K // block_k * ((4 if is_mixed else 2) + has_zeros)
-    return Packing(4, STRIP_ROWS, 512, record_bytes, "mixed_int4" if is_mixed else "int4", has_factors=is_mixed)
+    return Packing(4, STRIP_ROWS, 512, record_bytes, "mixed_int4" if is_mixed else "int4", is_mixed, scales_sums=True)
 
 
 PACKINGS = {

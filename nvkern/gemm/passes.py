@@ -3,7 +3,8 @@
 import dataclasses
 
 from nvkern.core.formats import DType, ceil_div, round_up
-from nvkern.gemm.product import Format, Operand, Product
+from nvkern.gemm.arrays import Operand
+from nvkern.gemm.product import Format, Product
 from nvkern.interop.view import Layout
 from nvkern.runtime.launch import MAX_GRID, Launch
 from nvkern.runtime.sources import Variant, variant

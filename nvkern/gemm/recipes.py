@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from nvkern.core import checks
 from nvkern.core.formats import BLOCK_K, DType, ScalingType, SwizzleType, ceil_div, round_up
 from nvkern.gemm import operands
-from nvkern.gemm.product import Scales, Vector
+from nvkern.gemm.arrays import Scales, Vector
 from nvkern.interop.view import Layout
 
 _PER_128 = (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128)

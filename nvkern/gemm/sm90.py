@@ -5,9 +5,10 @@ from typing import Any
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
+from nvkern.gemm.arrays import Matrix
 from nvkern.gemm.packings import STEP_K, STRIP_ROWS, divisor
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import BITS, Format, Matrix, Product
+from nvkern.gemm.product import BITS, Format, Product
 from nvkern.gemm.tiling import (
     MAX_STAGES,
     Kernel,

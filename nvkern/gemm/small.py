@@ -76,7 +76,7 @@ class Small(NamedTuple):
     def launch(self, p: Product) -> Launch:
         groups, rows = 1 if p.groups else _groups(p), STRIP_ROWS * self.strips
         function = kernel(p.format, self.strips, groups, p.terms, "ByIds" if p.groups else "InOrder")
-        if p.format.b.startswith("Int4"):  # it scales fp32 sums, which need no factor to stay in range
+        if p.format.packing and p.format.packing.scales_sums:
             p = dataclasses.replace(p, scale_n=None)
         params: dict[str, Any] = {
             "a": p.a.params,

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nvkern.core.formats import ceil_div, round_up
+from nvkern.gemm.arrays import CUT_ROWS
 from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED
-from nvkern.gemm.product import BITS, CUT_ROWS, FP8_FORMATS, Format, Product, Terms
+from nvkern.gemm.product import BITS, FP8_FORMATS, Format, Product, Terms
 
 TILE_ROWS = 128  # wgmma's rows in a whole tile: 64 for each consumer
 MAX_STAGES = 16  # as in gemm/sm90/pipeline.cuh

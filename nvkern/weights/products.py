@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from nvkern.core.formats import HALF_TYPES, DType
 from nvkern.gemm import packings
+from nvkern.gemm.arrays import Operand, Scales, Vector
 from nvkern.gemm.packings import PACKINGS, Records
-from nvkern.gemm.product import ELEMENTS, Format, Operand, Scales, Vector
+from nvkern.gemm.product import ELEMENTS, Format
 from nvkern.runtime.params import Address
 from nvkern.weights.description import STRIP_ROWS, Description
 from nvkern.weights.formats import FORMATS

@@ -11,7 +11,8 @@ import pytest
 from nvkern.core.formats import DType
 from nvkern.core.plan import named_plan
 from nvkern.gemm import choice, cost, sm90, sm90_choice, tiling
-from nvkern.gemm.product import Matrix, Terms, Vector
+from nvkern.gemm.arrays import Matrix, Vector
+from nvkern.gemm.product import Terms
 from nvkern.gemm.tiling import Kernel, Kind, Multicast, Problem, Shape, Tiling
 from nvkern.runtime import compiler, params
 from nvkern.runtime.gpu import TYPICAL

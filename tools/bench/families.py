@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from nvkern.core.formats import DType, ceil_div
 from nvkern.gemm import packings
+from nvkern.gemm.arrays import Matrix, Operand, Scales, Vector
 from nvkern.gemm.packings import STRIP_ROWS, Records
-from nvkern.gemm.product import BITS, Format, Matrix, Operand, Product, Scales, Vector
+from nvkern.gemm.product import BITS, Format, Product
 from nvkern.interop.view import Layout
 from nvkern.runtime.params import Address, Scalar
 from tools.bench import layers

@@ -15,17 +15,9 @@ from nvkern.core.plan import VECTOR, Arguments, Op, Option, Plan, Rows, Sample, 
 from nvkern.core.sampling import HALF_FORMATS, blank
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm import choice, operands
+from nvkern.gemm.arrays import Matrix, Operand, Vector
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import (
-    ACTIVATIONS,
-    ELEMENTS,
-    Format,
-    Gate,
-    Matrix,
-    Operand,
-    Product,
-    Vector,
-)
+from nvkern.gemm.product import ACTIVATIONS, ELEMENTS, Format, Gate, Product
 from nvkern.interop.view import Layout
 from nvkern.ops.quant import tokens
 from nvkern.reference import gemm, packing

@@ -14,7 +14,8 @@ from nvkern.core.sampling import HALF_FORMATS, blank
 from nvkern.core.strided_copy import contiguous_copy
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm import choice, operands
-from nvkern.gemm.product import LAYER_FORMATS, MAX_SIZE, Matrix, Operand, Product, Vector
+from nvkern.gemm.arrays import Matrix, Operand, Vector
+from nvkern.gemm.product import LAYER_FORMATS, MAX_SIZE, Product
 from nvkern.interop.arrays import adapter_of, allocate_beside
 from nvkern.interop.general import Buffer
 from nvkern.interop.streams import common_device

@@ -14,7 +14,8 @@ from nvkern.core.plan import VECTOR, Arguments, Op, Option, Plan, Rows, Sample
 from nvkern.core.sampling import blank, by_array
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm import choice, operands, recipes
-from nvkern.gemm.product import ELEMENTS, FP8_FORMATS, MICROSCALED_FORMATS, Format, Matrix, Operand, Product, Vector
+from nvkern.gemm.arrays import Matrix, Operand, Vector
+from nvkern.gemm.product import ELEMENTS, FP8_FORMATS, MICROSCALED_FORMATS, Format, Product
 from nvkern.interop.arrays import dtype_named
 from nvkern.interop.view import Layout
 from nvkern.ops.quant.quantized_formats import (

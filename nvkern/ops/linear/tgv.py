@@ -12,7 +12,8 @@ from nvkern.core.plan import VECTOR, Arguments, Op, Option, Plan, Rows, Sample
 from nvkern.core.sampling import HALF_FORMATS, blank, by_array
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm import choice, operands
-from nvkern.gemm.product import DENSE_FORMATS, ELEMENTS, MICROSCALED_FORMATS, Format, Matrix, Operand, Product, Vector
+from nvkern.gemm.arrays import Matrix, Operand, Vector
+from nvkern.gemm.product import DENSE_FORMATS, ELEMENTS, MICROSCALED_FORMATS, Format, Product
 from nvkern.interop.view import Layout
 from nvkern.ops.quant.quantized_formats import (
     MICROSCALED,

@@ -16,8 +16,9 @@ from nvkern.core.plan import CONTIGUOUS, Arguments, Op, Option, Plan, Rows, Samp
 from nvkern.core.sampling import HALF_FORMATS, blank
 from nvkern.core.token_axes import ROW_A_TOKEN, LeadingAxes
 from nvkern.gemm import grouped, operands
+from nvkern.gemm.arrays import Matrix, Operand, Scales, Vector
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import DENSE_FORMATS, ELEMENTS, Format, Groups, Matrix, Operand, Product, Scales, Vector
+from nvkern.gemm.product import DENSE_FORMATS, ELEMENTS, Format, Groups, Product
 from nvkern.interop.arrays import dtype_named
 from nvkern.interop.view import Layout
 from nvkern.ops.linear.scaled_mm import scaling_of

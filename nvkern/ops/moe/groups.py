@@ -6,8 +6,9 @@ from typing import Any
 from nvkern.core.formats import DType
 from nvkern.core.plan import Plan, Shortlist
 from nvkern.gemm import grouped
+from nvkern.gemm.arrays import Operand, Scales
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import MAX_SIZE, Operand, Product, Scales
+from nvkern.gemm.product import MAX_SIZE, Product
 from nvkern.interop.view import Layout
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.params import Address

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from nvkern.core.formats import HALF_TYPES, DType, ceil_div, round_up
 from nvkern.core.plan import Arguments, Shortlist
 from nvkern.gemm import grouped
+from nvkern.gemm.arrays import Matrix, Operand, Scales, Vector
 from nvkern.gemm.passes import Passes
-from nvkern.gemm.product import ELEMENTS, Format, Gate, Groups, Ids, Matrix, Operand, Product, Scales, Vector
+from nvkern.gemm.product import ELEMENTS, Format, Gate, Groups, Ids, Product
 from nvkern.interop.view import Layout
 from nvkern.ops.moe import groups
 from nvkern.ops.moe.groups import MAX_GROUPS, TABLE

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from nvkern.core.formats import DType, ceil_div, round_up
-from nvkern.gemm.product import Operand, Scales, Vector
+from nvkern.gemm.arrays import Operand, Scales, Vector
 from nvkern.interop.view import Layout
 from nvkern.ops.quant import spans
 from nvkern.ops.quant.quantize import SPAN, block_threads, row_threads
