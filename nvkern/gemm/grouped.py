@@ -17,7 +17,7 @@ _USUALLY_SCANNED = 128
 # A tile's tokens, and the mean size of group up to which it is the best. Groups vary, and each tile reads the weights.
 # Narrow tiles serve longer where weights are decoded, since two blocks an SM hide each other's decoding.
 _PACKED_SIZES = {16: 4, 32: 18, 64: 45, 128: 140, 256: 2**31}
-_RAW_SIZES = {16: 4, 32: 7, 64: 0, 128: 140, 256: 2**31}
+_RAW_SIZES = {16: 4, 32: 10, 64: 30, 128: 140, 256: 2**31}
 _TILED_SIZES = {16: 8, 32: 45, 64: 250, 128: 2**31}
 _NARROW = 64  # the most tokens of a Hopper tile that leaves room for a second block
 _TILED = {16: (2, 2, 4, 1, 1, 128), 32: (2, 4, 4, 1, 1, 64), 64: (2, 8, 4, 1, 1, 64), 128: (2, 16, 8, 1, 1, 64)}

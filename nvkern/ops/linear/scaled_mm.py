@@ -2,7 +2,7 @@
 
 import numbers
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -308,7 +308,7 @@ def _reference_addmm(a: Arguments) -> tuple[np.ndarray]:
     return (reference.linear(*_reference_operands(a, a.mat1, a.mat2), sizes, a.input.dtype, factors, addend=addend),)
 
 
-def _variants(gpu: Gpu) -> Iterator[Variant]:
+def _variants(gpu: Gpu) -> list[Variant]:
     return [choice.EMPTY_KERNEL, *choice.variants(_FORMATS, gpu)]
 
 
