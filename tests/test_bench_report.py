@@ -76,6 +76,13 @@ def test_the_portable_goals_and_section_take_each_peers_best_setting():
     assert (name, text.count("**1.20**"), text.count("**0.90**")) == ("portable", 6, 4)
 
 
+def test_a_run_without_candidates_says_nothing_of_them():
+    records = [machine() | {"candidates": 0}, *every_line(["linear", *comparisons.PORTABLE_CASES])]
+    sections = dict(tables.sections(Results(records)))
+    assert set(sections) == {"draw", "portable"}
+    assert all("`tgv_gemm`" in text and "candidate" not in text for text in sections.values())
+
+
 def test_the_baseline_is_held_against_the_same_options():
     calls = [("nvkern", 10, {}), ("baseline", 20, {}), ("nvkern", 10, scaled.FAST), ("baseline", 5, scaled.FAST)]
     records = [line("addmm_fixed", ("row", 1, 4096, 4096, "bfloat16"), who, us, **how) for who, us, how in calls]

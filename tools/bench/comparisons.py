@@ -125,7 +125,8 @@ OWN = [PLANS, INVARIANCE, WITH_PDL, WITH_CONSTANT_B, AT_THE_FLOOR.within(1, 16)]
 
 PORTABLE_DENSE = _one("`tgv_gemm`, bf16", "Triton on `mma.sync`", "portable_linear", ["triton"])
 PORTABLE_LAYER = _one("MXFP8 layer", "Marlin", "portable_mxfp8", ["marlin"])
-PORTABLE = [PORTABLE_DENSE, PORTABLE_LAYER, _with_candidates(PORTABLE_CASES)]
+PORTABLE_PLANS = _with_candidates(PORTABLE_CASES)
+PORTABLE = [PORTABLE_DENSE, PORTABLE_LAYER, PORTABLE_PLANS]
 
 # Packed weights, on their draw
 

@@ -16,6 +16,7 @@ DRAWS = {
     "draw": (comparisons.DRAWN, comparisons.HEADLINE, comparisons.OWN),
     "portable": (comparisons.PORTABLE_CASES, comparisons.PORTABLE, []),
 }
+WITH_CANDIDATES = (comparisons.PLANS, comparisons.PORTABLE_PLANS)
 # The sections that are one table of means each.
 SUMMARIES = {
     "fixed products": comparisons.FIXED_PRODUCTS,
@@ -131,7 +132,10 @@ def sections(results: Results) -> Iterator[tuple[str, str]]:
     for name, (cases, rows, own) in DRAWS.items():
         if machines := results.machines(cases):
             origin = f"{_origin(machines, with_floor=bool(own))} The seed is {results.seed}."
-            origin += f" The candidates are the default plan and up to {machines[-1]['candidates']} next best."
+            if candidates := machines[-1]["candidates"]:
+                origin += f" The candidates are the default plan and up to {candidates} next best."
+            else:  # the default would be held against itself
+                rows, own = ([row for row in each if row not in WITH_CANDIDATES] for each in (rows, own))
             parts = [origin, by_tokens(results, rows), summary(results, own) if own else "", _refusals(results, cases)]
             yield name, "\n\n".join(filter(None, parts))
     if machines := results.machines(comparisons.PACKED_CASES):
