@@ -86,7 +86,9 @@ def ragged_calls():
         for name, more in moe_cases.KINDS.values()
     ]
     experts += [
-        moe_cases.grouped_case(name, [130, 0, 77], 5, n=n) for name in moe_cases.GROUPED_FORMATS for n in (37, 136)
+        moe_cases.grouped_case(name, sizes, 5, n=n, dtype=dtype)
+        for name, dtype in itertools.product(moe_cases.GROUPED_FORMATS, (gemm_cases.BF16, gemm_cases.FP32))
+        for sizes, n in [([130, 0, 77], 37), ([130, 0, 77], 64), ([130, 0, 77], 136), ([330, 0, 77], 136)]
     ]
     swept = [case for case in map(sweep.draw, range(SWEPT_CASES)) if not case.mistake]
 

@@ -127,13 +127,17 @@ def named(products: Sequence[Product], gpu: Gpu, may_scan: bool, config: Mapping
 
 
 def variants(
-    formats: Iterable[Format], gpu: Gpu, gated: bool, out_types: Sequence[DType] = HALF_TYPES
+    formats: Iterable[Format], gpu: Gpu, gated: bool, out_types: Sequence[DType] = HALF_TYPES, *, of_layer: bool
 ) -> Iterator[Variant]:
+    """Only a layer of experts scans its rows, or has weights with 1x128 scales."""
     for form, terms in {(form, Terms.grouped(form, gated, dtype)): 0 for form in formats for dtype in out_types}:
-        yield small.kernel(form, small.strip_counts(form, terms)[-1], 1, terms, "ByIds")
+        if of_layer:
+            yield small.kernel(form, small.strip_counts(form, terms)[-1], 1, terms, "ByIds")
         if not gpu.has_wgmma:
             yield from (_tile(form, tokens).kernel(form, terms, is_grouped=True) for tokens in _TILED)
             continue
         for kind in (each._replace(is_grouped=True) for each in sm90_choice.kinds(form, terms) if not each.is_fast):
+            if form.scale == "Fp32Scale" and not (of_layer or kind.shares_scales):
+                continue
             sizes = (256,) if gated and kind.shares_scales and kind.is_aligned else (128, 256)  # a gate of whole blocks
             yield from (sm90.kernel(kind, _tiling(kind, tokens, 0, n)) for tokens in _widths(form, gpu) for n in sizes)

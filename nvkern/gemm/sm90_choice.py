@@ -41,7 +41,7 @@ def widths(kind: Kind) -> Widths:
     if kind.terms.gated:
         return Widths((16, 32, 64, 96, 128), (32,), (64, 128, 192, 256), tuple(range(96, 257, 32)))
     if BITS[form.a] == 8:
-        return Widths((16, 32, 48, 64, 128), (16, 32, 48), (80, 192, 224, 256), tuple(range(64, 257, 32)))
+        return Widths((16, 32, 48, 64, 128), (32, 48), (80, 192, 224, 256), tuple(range(64, 257, 32)))
     return Widths((16, 32, 64, 96, 128, 160), (32, 48, 64), (80, 160, 192, 256), tuple(range(96, 257, 32)))
 
 

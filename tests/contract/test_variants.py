@@ -29,9 +29,12 @@ def kernels_of_each_kind(form, gpu):
 
 def kernels_of_groups(form, gpu):
     """Those of a grouped product, and of both of a layer of experts, for each type of output."""
-    plain, gated = (set(grouped.variants([form], gpu, each, (*HALF_TYPES, DType.FP32))) for each in (False, True))
+    one, down, gate_up = (
+        set(grouped.variants([form], gpu, gated, (*HALF_TYPES, DType.FP32), of_layer=of_layer))
+        for gated, of_layer in [(False, False), (False, True), (True, True)]
+    )
     for dtype, (label, kernels) in itertools.product(
-        ("BF16", "FP16", "FP32"), {"one": plain, "both": plain | gated}.items()
+        ("BF16", "FP16", "FP32"), {"one": one, "both": down | gate_up}.items()
     ):
         yield (form, dtype, label), {each for each in kernels if dtype in each.name}
 

@@ -77,7 +77,12 @@ def test_a_size_may_be_zero(backend, m, groups, k, n):
 
 
 @pytest.mark.parametrize(
-    ("name", "more"), [("fp16", {}), ("fp8_row", dict(dtype=FP32, fast=True)), ("fp8_128x128", dict(dtype=FP16))]
+    ("name", "more"),
+    [
+        ("fp16", {}),
+        ("fp8_row", dict(dtype=FP32, fast=True)),
+        *(("fp8_128x128", dict(dtype=each)) for each in (FP16, FP32)),
+    ],
 )
 def test_other_types(backend, name, more):
     grouped_case(name, [150, 0, 290], 5, **more).check(backend)

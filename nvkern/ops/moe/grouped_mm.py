@@ -293,7 +293,7 @@ GROUPED_MM = Op(
     infer=_infer,
     choose=lambda a, gpu: _choose(a, gpu, _product),
     reference=_reference,
-    variants=lambda gpu: [OFFSETS_KERNEL, *grouped.variants(DENSE_FORMATS, gpu, False)],
+    variants=lambda gpu: [OFFSETS_KERNEL, *grouped.variants(DENSE_FORMATS, gpu, False, of_layer=False)],
     token_axes={"mat_a": ROW_A_TOKEN},
     operands=_operands,
     sample=Sample(_sample, _SIZES, tuple(HALF_FORMATS), _USUAL_SIZES, tokens_repeat=False),
@@ -316,7 +316,7 @@ SCALED_GROUPED_MM = Op(
     reference=_scaled_reference,
     variants=lambda gpu: [
         OFFSETS_KERNEL,
-        *grouped.variants((ROUNDED_BY_ROW, ROUNDED_BY_BLOCK), gpu, False, (*HALF_TYPES, DType.FP32)),
+        *grouped.variants((ROUNDED_BY_ROW, ROUNDED_BY_BLOCK), gpu, False, (*HALF_TYPES, DType.FP32), of_layer=False),
     ],
     token_axes={"mat_a": ROW_A_TOKEN, "scale_a": lambda old, a, m: LeadingAxes(len(old.shape) - 1)(old, a, m)},
     operands=_scaled_operands,

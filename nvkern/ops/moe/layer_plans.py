@@ -222,4 +222,4 @@ def variants(formats: list[Format], gpu: Gpu) -> Iterator[Variant]:
         if form.a == "E4m3":
             yield from tokens.variants(by_row=form.scale == "NoScale")
     for gated in True, False:
-        yield from grouped.variants(formats, gpu, gated)
+        yield from grouped.variants(formats, gpu, gated, of_layer=True)
