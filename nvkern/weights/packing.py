@@ -98,7 +98,11 @@ def _zero_points(layout: Layout, generator: "np.random.Generator") -> np.ndarray
 
 
 def random_buffer(weight: Description, generator: "np.random.Generator") -> np.ndarray:
+    """Its scales have four significant bits, as its codes do. So a kernel that rounds their products changes none."""
     data, scale, extra = _random(weight, weight.plain_layouts, generator)
+    if scale.itemsize > 1:
+        fraction, exponent = np.frexp(scale.astype(np.float32))
+        scale = np.ldexp(np.rint(16 * fraction), exponent - 4).astype(scale.dtype)
     return reference.pack(weight, data, scale, extra, generator.permutation(weight.k) if weight.has_order else None)
 
 

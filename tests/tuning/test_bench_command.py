@@ -8,6 +8,8 @@ import pytest
 import nvkern
 from nvkern.cli import main
 from nvkern.core import dispatch, plan
+from nvkern.core.formats import DType
+from nvkern.reference import packing
 from nvkern.runtime import compiler
 from nvkern.runtime.device import get_device
 from nvkern.runtime.gpu import TYPICAL
@@ -54,6 +56,19 @@ def test_the_repeated_results_are_the_references_for_the_whole_batch(name, forma
     whole = dispatch.call(op, tuple(inputs), call.signature.options, samples.scalars_of(op))
     whole = whole if len(op.outputs) > 1 else [whole]
     assert scorecard.comparison.difference(op.outputs, results, whole) is None
+
+
+@pytest.mark.parametrize("format", ["int4", "uint4", "fp8_1x128", "fp8_128x128"])
+def test_a_kernel_that_rounds_its_weights_to_bf16_gets_the_references_result(format):
+    call, exact = UsualCall("linear", format, (8, 256, 512)), packing.values
+
+    def rounded(*weight):
+        return lambda *piece: exact(*weight)(*piece).astype(DType.BF16.numpy).astype(np.float64)
+
+    _, expected = call.inputs_and_results()
+    with mock.patch.object(packing, "values", side_effect=rounded) as values:
+        _, results = call.inputs_and_results()
+    assert values.called and results[0].tobytes() == expected[0].tobytes()
 
 
 @pytest.mark.parametrize("model", TYPICAL.values(), ids=TYPICAL)
