@@ -73,6 +73,7 @@ CALL = Format()  # a line of the calls file. A tuning entry holds a call too, so
 TUNING_ENTRY = Format((_tuning_entry_2,))
 LAYER = Format()  # the state in a layer's pickle
 PACKED_WEIGHT = Format()  # and in that of a PackedWeight
+PRETRAINED = Format()  # the `quantization_config` and tensors that `save_pretrained` writes
 
 # The modules in which pickles of earlier releases look for public names. Newer pickles name the package itself.
 OLD_MODULES = {
