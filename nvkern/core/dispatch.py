@@ -12,6 +12,7 @@ from nvkern.core.plan import Op
 from nvkern.core.preparation import labels_of
 from nvkern.core.repeats import look_up, prepare, recognise
 from nvkern.interop.arrays import ADDRESSES
+from nvkern.interop.staging import stager_of
 from nvkern.interop.streams import common_device, note_writes, on_stream, take
 from nvkern.interop.view import HOST
 from nvkern.runtime.device import get_device
@@ -42,6 +43,8 @@ def call(
         or (prepared.tracks_gradients and prepared.tracks_gradients())
         or not prepared.device.is_current()
     ):
+        if stager := stager_of(given, stream):
+            return stager.call(op, arrays, options, scalars, out, pdl, stream)
         results = _call_with_care(op, given, options, scalars, pdl, stream)
     else:
         results = prepared.launch(values, scalars, prepared.adapter.current_stream(prepared.device_index))
