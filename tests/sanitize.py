@@ -55,6 +55,8 @@ def ragged_calls():
     for index, (name, m) in enumerate(itertools.product(gemm_cases.FORMATS, GEMM_ROWS)):
         layout = "dense" if m == GEMM_ROWS[-1] else ("odd", "dense", "padded")[index // len(GEMM_ROWS) % 3]
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))
+    for name, layout in itertools.product(("fp8-e5m2-e4m3", "nvfp4-plain"), ("dense", "padded")):
+        calls.append(op_calls.gemm(gemm_cases.random_case(name, 29, 136, 233, "input", layout=layout, any_k=True)))
     # Even an eighth of this K goes round the ring.
     for name, m in itertools.product(
         ("dense-bf16", "layer-bf16", "fp8-1x128-128x128", "fp8-1x128-1x128", "nvfp4-global"), GEMM_ROWS

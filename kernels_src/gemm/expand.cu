@@ -32,7 +32,8 @@ __global__ void __launch_bounds__(THREADS) gemm_expand(const __grid_constant__ P
     if (Element::BITS == 8 && 32 * block + 16 < p.k) high[i] = source[1];
 #pragma unroll
     for (int j = 0; j < SCALES; ++j) {
-      codes[i][j] = scale_row(p.a.scales, row)[scale_byte_offset(p.a.scales, SCALES * block + j)];
+      const int index = min(SCALES * block + j, p.a.scales.bytes - 1);  // K may end before a block's second scale
+      codes[i][j] = scale_row(p.a.scales, row)[scale_byte_offset(p.a.scales, index)];
     }
   }
 #pragma unroll

@@ -35,13 +35,13 @@ def sizes(a_name: str, a: Layout, b_name: str, b: Layout) -> tuple[int, int, int
     return a.shape[0], b.shape[1], k
 
 
-def check_weight(name: str, b: Layout) -> None:
+def check_weight(name: str, b: Layout, pads_ragged: bool = False) -> None:
     if b.transposed.row_stride() is None:
         raise ValueError(
             f"{name} has shape {b.shape} and strides {b.strides}; it must be column-major. "
             "Store the weight as row-major [N, K], and pass its .T or nvkern.transposed(weight)"
         )
-    if not b.transposed.rows_aligned(16):
+    if not b.transposed.rows_aligned(16) and not (pads_ragged and b.shape[0] % 16):
         raise ValueError(
             f"{name} has strides {b.strides} and {b.alignment}-byte alignment; "
             "each column must start at a multiple of 16 bytes, so copy the weight once"

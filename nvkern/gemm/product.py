@@ -61,6 +61,10 @@ class Format:
             return k * BITS[self.b] // 8
         return round_up(k, 256 // self.packing.bits) * self.packing.step_bytes // 64
 
+    def is_ragged(self, k: int) -> bool:
+        """Whether rows of this length end inside a 16-byte chunk. See ragged.py."""
+        return self.line_bytes(k) % 16 != 0
+
     @property
     def record_bytes(self) -> int:
         return self.packing.record_bytes if self.packing else 0

@@ -151,7 +151,7 @@ def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
 
 def choices(p: Problem, gpu: Gpu) -> list[list[Small]]:
     """Lists of them. In each, the first is to be preferred, whatever their costs say."""
-    counts = strip_counts(p.format, p.kind.terms)
+    counts = () if p.format.is_ragged(p.k) else strip_counts(p.format, p.kind.terms)
     if p.format.packing:
         return [[each] for strips in counts for each in _filling(p, gpu, strips)]
     return [_by_rule(p, gpu, strips) for strips in counts]
@@ -162,7 +162,7 @@ def named(p: Problem, gpu: Gpu, config: Mapping[str, Any]) -> Small | None:
     if len(config) != len(fields) + 1 or any(type(value) is not int for value in fields):
         return None
     t = Small(*fields)
-    if t.strips not in strip_counts(p.format, p.kind.terms) or p.m > MOST_TOKENS:
+    if t.strips not in strip_counts(p.format, p.kind.terms) or p.m > MOST_TOKENS or p.format.is_ragged(p.k):
         return None
     tile_k, most_warps = tile_k_and_warps(p.format, t.strips, _groups(p))
     has_warps = 1 <= t.warps <= min(most_warps, ceil_div(p.k, tile_k))

@@ -341,8 +341,7 @@ REFUSALS = {
         ({"mat_a": np.zeros((4, 128), E4M3)}, "mat_a has shape (4, 128)...mat_b has shape (256, 256)"),
         ({"mat_b": np.zeros((256, 256), E4M3)}, "mat_b has...strides (256, 1); it must be column-major...transposed"),
         ({"mat_b": np.zeros((256, 264), E4M3)[:, 8:].T}, "mat_b has strides (1, 264)...multiple of 16 bytes"),
-        ({"mat_b": np.zeros((24, 256), E4M3).T}, "N = 24...16 for N"),
-        ({"mat_a": np.zeros((4, 24), E4M3), "mat_b": np.zeros((16, 24), E4M3).T}, "K = 24...16 for K"),
+        ({"mat_b": np.zeros((24, 256), E4M3).T}, "mat_b has N = 24; use a multiple of 16"),
         ({"scale_a": np.ones(2, FP32)}, "scale_a has shape (2,); expected one element"),
         ({"scale_b": np.ones(1, BF16)}, "scale_b has dtype bfloat16; expected float32"),
         ({"scale_recipe_a": "TensorWise"}, "scale_recipe_a is 'TensorWise'; expected a ScalingType"),
@@ -397,7 +396,6 @@ REFUSALS = {
     ],
     "mxfp4-swizzled": [
         ({"mat_b": np.zeros((256, 256), E4M3).T}, "mat_b has dtype float8_e4m3fn...use float4_e2m1fn_x2 or uint8"),
-        ({"mat_a": np.zeros((4, 24), np.uint8), "mat_b": np.zeros((16, 24), np.uint8).T}, "K = 48...32 for K"),
         ({"scale_recipe_a": TENSOR, "scale_recipe_b": TENSOR}, "FP4 takes BlockWise1x32 or BlockWise1x16"),
         ({"scale_recipe_b": NV}, "BlockWise1x32 or BlockWise1x16 on both sides"),
         ({"swizzle_a": MN_K4}, "swizzle_a is SWIZZLE_MN_K4...takes NO_SWIZZLE or SWIZZLE_32_4_4"),

@@ -120,6 +120,7 @@ class Problem:
     layout: str = "dense"
     constant_b: bool = False
     seed: int = 0
+    any_k: bool = False  # K is rounded up only to whole bytes, as the scaled products allow
 
 
 def _padded(scale, rows, columns):
@@ -178,7 +179,8 @@ class Operand:
 
     def laid_out(self, layout):
         gap = 0 if layout == "dense" else 48 // self.data.itemsize
-        return placed(self.data, (self.data.shape[1] + gap, 1), gap)
+        columns = round_up(self.data.shape[1], 16 // self.data.itemsize if gap else 1)
+        return placed(self.data, (columns + gap, 1), gap)
 
     def scale_argument(self, side, recipe, swizzle, layout):
         scale, odd = self.scale, int(layout == "odd")
@@ -215,7 +217,7 @@ class Case:
     def __init__(self, name, problem):
         form = self.format = FORMATS[name]
         self.name, self.problem = name, problem
-        self.m, self.k = problem.m, round_up(problem.k, form.k_multiple)
+        self.m, self.k = problem.m, round_up(problem.k, 1 + (form.a == FP4) if problem.any_k else form.k_multiple)
         self.n = problem.n if form.op == "tgv" else round_up(problem.n, 16)
         self.adds = "bias" if problem.adds and form.op != "scaled" else problem.adds
         self.dtype = form.a if form.recipe_a is None else problem.dtype

@@ -13,7 +13,7 @@ from nvkern.core.formats import FP8_TYPES, HALF_TYPES, DType, ScalingType, Swizz
 from nvkern.core.plan import VECTOR, Arguments, Op, Option, Plan, Rows, Sample
 from nvkern.core.sampling import blank, by_array
 from nvkern.core.token_axes import ROW_A_TOKEN
-from nvkern.gemm import choice, operands, recipes
+from nvkern.gemm import choice, operands, ragged, recipes
 from nvkern.gemm.arrays import Matrix, Operand, Vector
 from nvkern.gemm.product import ELEMENTS, FP8_FORMATS, MICROSCALED_FORMATS, Format, Product
 from nvkern.interop.arrays import dtype_named
@@ -61,9 +61,9 @@ def scaled_mm(
 ) -> Any:
     """`(mat_a * scale_a) @ (mat_b * scale_b) + bias`, row-major `[M, N]`.
 
-    `mat_a` is `[M, K]` and `mat_b` is column-major `[K, N]`: both FP8, or both FP4 with K / 2 bytes along K. N and K
-    are multiples of 16, and K of 32 for FP4. Each recipe is a `ScalingType`, which decides its scale's shape; two-level
-    NVFP4 takes lists of two scales, recipes and swizzles. `use_fast_accum` allows FP8 sums with about 14 bits.
+    `mat_a` is `[M, K]` and `mat_b` is column-major `[K, N]`: both FP8, or both FP4 with K / 2 bytes along K. N is a
+    multiple of 16, and K is any. Each recipe is a `ScalingType`, which decides its scale's shape; two-level NVFP4 takes
+    lists of two scales, recipes and swizzles. `use_fast_accum` allows FP8 sums with about 14 bits.
 
     `constant_b` promises that `mat_b` and its scales were complete before the preceding kernel on the stream started.
     """
@@ -224,12 +224,9 @@ def _check_product(a: Arguments, name_a: str, name_b: str) -> tuple[int, int]:
     if mat_b.dtype not in partners:
         raise ValueError(f"{name_b} has dtype {mat_b.dtype}; with {mat_a.dtype} {name_a}, use {' or '.join(partners)}")
     side_a, side_b = _sides(a, name_a, name_b)
-    multiple = 32 if side_a.element is DType.FP4 else 16
-    if side_a.k % multiple or side_b.rows % 16:
-        raise ValueError(
-            f"{name_b} has K = {side_a.k} and N = {side_b.rows}; use a multiple of {multiple} for K, and of 16 for N"
-        )
-    operands.check_weight(name_b, mat_b)
+    if side_b.rows % 16:
+        raise ValueError(f"{name_b} has N = {side_b.rows}; use a multiple of 16")
+    operands.check_weight(name_b, mat_b, pads_ragged=True)
     recipes.check_pair(side_a, side_b)
     return side_a.rows, side_b.rows
 
@@ -280,13 +277,15 @@ def _product(a: Arguments, name_a: str, name_b: str, **epilogue: Any) -> Product
 
 
 def _choose_mm(a: Arguments, gpu: Gpu) -> Iterable[Plan]:
-    return choice.choose(_product(a, "mat_a", "mat_b", bias=Vector.of("bias", a.bias)), gpu)
+    return ragged.choose(
+        _product(a, "mat_a", "mat_b", bias=Vector.of("bias", a.bias)), gpu, a.mat_a, a.mat_b.transposed
+    )
 
 
 def _choose_addmm(a: Arguments, gpu: Gpu) -> Iterable[Plan]:
     addend = Matrix.of("input", a.input) if a.reads_input else None
     product = _product(a, "mat1", "mat2", addend=addend, alpha=Scalar("alpha"), beta=Scalar("beta"))
-    return choice.choose(product if a.reads_operands else product.without_operands(), gpu)
+    return ragged.choose(product if a.reads_operands else product.without_operands(), gpu, a.mat1, a.mat2.transposed)
 
 
 def _reference_operands(a: Arguments, mat_a: np.ndarray, mat_b: np.ndarray) -> tuple[Values, Values]:
@@ -309,7 +308,7 @@ def _reference_addmm(a: Arguments) -> tuple[np.ndarray]:
 
 
 def _variants(gpu: Gpu) -> list[Variant]:
-    return [choice.EMPTY_KERNEL, *choice.variants(_FORMATS, gpu)]
+    return [choice.EMPTY_KERNEL, ragged.KERNEL, *choice.variants(_FORMATS, gpu)]
 
 
 def _resized_scale(old: Layout, a: Arguments, tokens: int) -> Layout:
@@ -357,7 +356,7 @@ SCALED_MM = Op(
     optional=("global_scale_a", "global_scale_b", "bias"),
     options=_OPTIONS | {"output_dtype": Option(str)},
     outputs=("out",),
-    rules={"mat_a": Rows(alignment=16), "bias": VECTOR, "out": Rows()},
+    rules={"mat_a": ragged.TokenRows(alignment=16), "bias": VECTOR, "out": Rows()},
     infer=_infer_mm,
     choose=_choose_mm,
     reference=_reference_mm,
@@ -374,7 +373,7 @@ SCALED_ADDMM = Op(
     options=_OPTIONS | {"reads_operands": Option(bool, mirrors="alpha"), "reads_input": Option(bool, mirrors="beta")},
     scalars=("alpha", "beta"),
     outputs=("out",),
-    rules={"input": Rows(), "mat1": Rows(alignment=16), "out": Rows()},
+    rules={"input": Rows(), "mat1": ragged.TokenRows(alignment=16), "out": Rows()},
     in_place={"out": "input"},
     infer=_infer_addmm,
     choose=_choose_addmm,
