@@ -69,10 +69,28 @@ def _tuning_entry_2(entry: Stored) -> Stored:
     return entry
 
 
+def _torch_layer_2(state: Stored) -> Stored:
+    """Version 1 was an MXFP8 `Linear` with no parameters, whose weight had no dtype."""
+    module, weight, bias = state["module"], state["weight"], state["bias"]
+    record = {
+        "version": 1,
+        "format": "mxfp8",
+        "group_size": None,
+        "shape": tuple(weight.shape),
+        "dtype": "float16" if bias is not None and str(bias.dtype) == "torch.float16" else "bfloat16",
+        "tensors": {"": weight, "_scale": state["scale"]},
+        "sample": state["sample"],
+        "place": weight,
+    }
+    return {"module": module | {"fp8_activations": False}, "weights": {"weight": record}, "biases": {"bias": bias}}
+
+
 CALL = Format()  # a line of the calls file. A tuning entry holds a call too, so a step here needs one there.
 TUNING_ENTRY = Format((_tuning_entry_2,))
-LAYER = Format()  # the state in a layer's pickle
-PACKED_WEIGHT = Format()  # and in that of a PackedWeight
+LAYER = Format()  # the state in the pickle of an MxFp8MarlinLinear
+PACKED_WEIGHT = Format()  # of a PackedWeight
+PACKED_TENSOR = Format()  # of a PackedTensor
+TORCH_LAYER = Format((_torch_layer_2,))  # and of a layer of nvkern.torch, which holds those of its PackedTensors
 PRETRAINED = Format()  # the `quantization_config` and tensors that `save_pretrained` writes
 
 # The modules in which pickles of earlier releases look for public names. Newer pickles name the package itself.

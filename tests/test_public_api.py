@@ -75,8 +75,12 @@ SIGNATURES = {
     "Kernel.__call__": "self, *args, grid, block, shared_bytes=0, cluster=None, pdl=False, stream=None",
 }
 TORCH_SIGNATURES = {
-    "Linear": "in_features, out_features, bias=True, device=None, dtype=None",
-    "convert": "model, filter=None, *, progress=True",
+    "Linear": "in_features, out_features, bias=True, device=None, dtype=None, *, format='mxfp8', "
+    "group_size=None, fp8_activations=False",
+    "Experts": "num_experts, hidden_size, intermediate_size, bias=False, device=None, dtype=None, *, format='mxfp8', "
+    "group_size=None, activation='swiglu', clamp_limit=None, fp8_activations=False, first_expert=0",
+    "PackedTensor": "source, requires_grad=False",
+    "convert": "model, filter=None, *, format='mxfp8', group_size=None, fp8_activations=False, progress=True",
     "load_checkpoint": "model, path, *, device='cpu', strict=True, progress=True",
 }
 MEMBERS = {

@@ -4,9 +4,11 @@ from nvkern import migrations
 from nvkern.torch import custom_ops
 from nvkern.torch.checkpoints.loading import load_checkpoint
 from nvkern.torch.conversion import convert
+from nvkern.torch.experts import Experts
 from nvkern.torch.linear import Linear
+from nvkern.torch.packed_tensor import PackedTensor
 
-__all__ = ["Linear", "convert", "load_checkpoint"]
+__all__ = ["Experts", "Linear", "PackedTensor", "convert", "load_checkpoint"]
 
 custom_ops.register()
 migrations.name_for_pickles(__name__)

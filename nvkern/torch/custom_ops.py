@@ -7,20 +7,26 @@ at its end, by arguments that have defaults.
 
 import itertools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import nvkern
 from nvkern.core import checks, dispatch
 from nvkern.core.plan import OPS, Arguments, Op
 from nvkern.interop.adapter import NO_BACKWARD
 from nvkern.interop.arrays import transposed
+from nvkern.interop.staging import STAGERS, Stager
 from nvkern.interop.torch_adapter import FROM_TORCH, TO_TORCH
 from nvkern.interop.view import Layout
 
 _LIBRARY = torch.library.Library("nvkern", "DEF")
 _NAMES = {name: name if name in nvkern.__all__ else f"_{name}" for name in OPS}
+_is_jit_tracing, _dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 
 def register() -> None:
@@ -30,6 +36,23 @@ def register() -> None:
             _register(op)
     torch.compiler.substitute_in_graph(dispatch.call)(_traced_call)
     torch.compiler.substitute_in_graph(transposed)(_traced_transposed)
+    STAGERS.append(Stager(_has_tracer, _traced_call))
+
+
+def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:
+    """Those of FakeTensorMode, torch.export and functionalize have no memory. Under that mode, no new tensor has."""
+    tensors = [each for each in arrays if isinstance(each, torch.Tensor)]
+    if tensors and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return True
+    return any(isinstance(each, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(each) for each in tensors)
+
+
+def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
+    """`dispatch.call`, but torch.jit and torch.fx see it. They would take its result for a constant."""
+    is_watched = not torch.compiler.is_dynamo_compiling() and (
+        type(arrays[0]) is not torch.Tensor or _is_jit_tracing() or (_dispatch_modes() and get_proxy_mode())
+    )
+    return (_traced_call if is_watched else dispatch.call)(op, arrays, options, scalars)
 
 
 def _traced_call(

@@ -1,186 +1,168 @@
-"""The MXFP8 layer as an `nn.Module`."""
+"""`nn.Linear` over a packed weight."""
 
-import copy
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 
-from nvkern.core.dispatch import call
-from nvkern.interop.torch_adapter import TO_TORCH
-from nvkern.ops.linear import pickling
-from nvkern.ops.linear.mxfp8 import MXFP8_LINEAR, MxFp8MarlinLinear
-from nvkern.ops.linear.packing import MXFP8_PACK, MXFP8_UNPACK, packed_layouts
-from nvkern.ops.quant.quantize import quantize
-from nvkern.weights.description import STRIP_ROWS
+from nvkern.core import checks
+from nvkern.gemm.product import MAX_SIZE
+from nvkern.ops.linear.linear import LINEAR
+from nvkern.torch.custom_ops import layer_call
+from nvkern.torch.layer import PackedLayer, checked_dtype, half, wants_gradient, wrapped
+from nvkern.torch.packed_tensor import PackedTensor, described, refuse
+from nvkern.torch.rounding import FEWEST_TOKENS, rounds
+from nvkern.weights.packed import PackedWeight
 
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
-SCALE_TYPES = (torch.uint8, torch.float8_e8m0fnu)
-_PIECE_ELEMENTS = 2**20  # of a weight, quantised at a time
+NO_LIMIT = (math.inf,)
 
 
-class Linear(torch.nn.Module):
-    """`nn.Linear` for inference, with an MXFP8 weight, on bf16 or fp16 activations.
+class Linear(PackedLayer, torch.nn.Linear):
+    """`nn.Linear` with a frozen, quantised weight, on bf16 or fp16 activations. `in_features` is a multiple of 32.
 
-    `in_features` is a multiple of 32, and `out_features` of 16. It gives zeros until `load_state_dict` has loaded
-    `weight`, e4m3 `[N, K]`, `weight_scale`, uint8 or e8m0 `[N, K / 32]`, and, if it has one, `bias`, `[N]`.
-    `dtype` is that of the bias until then.
+    `format` and `group_size` are those of `quantize`. `dtype` is the one that `weight` shows, by default bf16, and that
+    of the bias until one is loaded, by default fp32. A new layer raises until `load_state_dict` has given it its
+    weight. With `fp8_activations`, which needs an `fp8_` format, it rounds its input to FP8 from 64 tokens on.
     """
 
-    # No dense weight exists. Models that look at a layer's weight to pick a dtype, such as T5, take None for that.
-    weight = None
-    packed: torch.Tensor
-    rows: torch.Tensor  # each row's factor and bias
+    _NAMES: ClassVar = {"weight": "bias"}
+    _shared: "SharedInput | None" = None
+    weight: PackedTensor
 
     def __init__(
-        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        format: str = "mxfp8",
+        group_size: int | None = None,
+        fp8_activations: bool = False,
     ) -> None:
-        super().__init__()
-        if dtype is not None and dtype not in FLOAT_TYPES:
-            raise ValueError(f"dtype is {dtype!r}; expected {' or '.join(map(str, FLOAT_TYPES))}")
-        checked = MxFp8MarlinLinear(in_features, out_features)
-        self.in_features, self.out_features = checked.in_features, checked.out_features
-        self._bias_dtype = (dtype or torch.float32) if bias else None  # what the bias was loaded as
-        self._allocate(device)
+        k = checks.integer("in_features", in_features, 1, MAX_SIZE)
+        n = checks.integer("out_features", out_features, 1, MAX_SIZE)
+        if k % 32:
+            raise ValueError(f"in_features is {k}; use a multiple of 32")
+        shown = checked_dtype(dtype)
+        weight = PackedTensor.blank(described(format, group_size, (n, k), shown), shown, device)
+        zeros = torch.zeros(n, dtype=dtype or torch.float32, device=device) if bias else None
+        self._hold((weight,), (zeros,), fp8_activations)
+        self.out_features, self.in_features = n, k
 
-    @property
-    def bias(self) -> torch.Tensor | None:
-        """A copy: writing to it does not change the layer."""
-        return None if self._bias_dtype is None else self.rows[:, 1].to(self._bias_dtype, copy=True)
+    @classmethod
+    def from_packed(
+        cls,
+        weight: PackedWeight,
+        bias: torch.Tensor | None = None,
+        *,
+        dtype: Any = torch.bfloat16,
+        fp8_activations: bool = False,
+    ) -> Self:
+        """A layer over the memory of `weight` and `bias`."""
+        layer = cls.__new__(cls)
+        layer._hold((wrapped("weight", weight, dtype, 2),), (bias,), fp8_activations)
+        layer.out_features, layer.in_features = weight.shape
+        return layer
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.dtype == torch.float32:
-            if not torch.is_autocast_enabled(input.device.type):
-                raise ValueError("input has dtype float32; cast the model with .to(torch.bfloat16), or use autocast")
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        return call(MXFP8_LINEAR, arrays=(input, self.packed, self.rows), options=(True,))
+        parameters = self._parameters  # `self.weight` would take a microsecond
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        if not isinstance(weight, PackedTensor) or not weight.options:
+            self._refuse_to_run()
+        if weight.is_joined and self._shared is not None and (result := self._shared.take(self, input)) is not None:
+            return result
+        if input.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
+            input = half(input, "Linear")
+        if torch.is_grad_enabled() and type(input) is not torch.fx.Proxy and wants_gradient(input, weight, bias):
+            return _Differentiable.apply(input, weight, bias, self.fp8_activations)
+        return _own_product(input, weight, bias, self.fp8_activations)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self._bias_dtype is not None}"
-
-    def _allocate(self, device: Any) -> None:
-        for name, layout in zip(("packed", "rows"), packed_layouts(self.out_features, self.in_features), strict=True):
-            zeros = torch.zeros(layout.shape, dtype=TO_TORCH[layout.dtype], device=device)
-            self.register_buffer(name, zeros, persistent=False)
-
-    def _fence(self) -> None:
-        """`forward` reads `packed` while the preceding kernel still runs, so that kernel must not be its writer."""
-        if self.packed.is_cuda:
-            self.packed.new_ones(1)
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """Follows `fn` to another device, but never to another dtype."""
-        packed = self.packed
-        for name, buffer in self._buffers.items():
-            raw = buffer.view(torch.uint8)  # `to`, `half` and their like leave integers alone; only `type` does not
-            if (applied := fn(raw)).dtype != torch.uint8:
-                applied = raw.to(applied.device)
-            if applied is not raw:
-                self._buffers[name] = applied.view(buffer.dtype)
-        if self.packed is not packed:
-            self._fence()
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """Copies the packed weight, where the way of `pickle` would keep two plain copies until the model is done."""
-        layer = memo[id(self)] = type(self).__new__(type(self))
-        torch.nn.Module.__setstate__(layer, copy.deepcopy(super().__getstate__(), memo))
-        layer._fence()
-        return layer
-
-    def __getstate__(self) -> dict[str, Any]:
-        module, plain = super().__getstate__(), self._plain_state()
-        del module["_bias_dtype"]
-        module["_buffers"] = {name: each for name, each in self._buffers.items() if name not in ("packed", "rows")}
-        module["_non_persistent_buffers_set"] = self._non_persistent_buffers_set - {"packed", "rows"}
-        return pickling.stored(plain["weight"], plain["weight_scale"], plain.get("bias")) | {"module": module}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        weight, scale, bias = pickling.restored(state)
-        super().__setstate__(state["module"])
-        self._bias_dtype = None if bias is None else bias.dtype
-        self._allocate(weight.device)
-        if not weight.is_meta:
-            self._pack(slice(None), _aligned(weight), scale, bias)
-
-    def _plain_forms(self) -> dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...]]]:
-        """The shape of each entry of the state dict, and the dtypes that it may have."""
-        n, k = self.out_features, self.in_features
-        forms: dict = {"weight": ((n, k), (torch.float8_e4m3fn,)), "weight_scale": ((n, k // 32), SCALE_TYPES)}
-        return forms if self._bias_dtype is None else forms | {"bias": ((n,), FLOAT_TYPES)}
-
-    def _plain_state(self) -> dict[str, torch.Tensor]:
-        if self.packed.is_meta:
-            forms = self._plain_forms().items()
-            return {name: self.packed.new_empty(shape, dtype=dtypes[0]) for name, (shape, dtypes) in forms}
-        weight, scale = call(MXFP8_UNPACK, arrays=(self.packed, self.rows))
-        return {"weight": weight, "weight_scale": scale} | ({} if self._bias_dtype is None else {"bias": self.bias})
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._plain_state().items()})
-
-    def _load_from_state_dict(
-        self,
-        state_dict: Mapping[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """Packs into the memory that the layer has, so a captured graph sees the new weight. A fault keeps the old."""
-        for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        forms = self._plain_forms()
-        given = {name: state_dict[prefix + name] for name in forms if prefix + name in state_dict}
-        missing_keys += [prefix + name for name in forms if name not in given]
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key[len(prefix) :] not in forms]
-        faults = [fault for name in given if (fault := misfit(prefix + name, given[name], *forms[name]))]
-        faults += [f"{prefix}{name} is on the meta device" for name in given if not faults and given[name].is_meta]
-        error_msgs += faults
-        if faults or not given:
-            return
-        if self.packed.is_meta:
-            self._allocate(next(iter(given.values())).device)
-        if len(given) < len(forms):  # a checkpoint's shards may each hold a part of the layer
-            given = self._plain_state() | given
-        tensors = {name: _aligned(tensor.detach().to(self.packed.device)) for name, tensor in given.items()}
-        self._pack(slice(None), tensors["weight"], tensors["weight_scale"], tensors.get("bias"))
-
-    def _pack(self, strips: slice, weight: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> None:
-        memory = self.packed[strips], self.rows.view(-1, STRIP_ROWS, 2)[strips].view(-1, 2)
-        call(MXFP8_PACK, arrays=(weight, scale, bias), options=tuple(weight.shape), out=memory)
-        self._bias_dtype = None if bias is None else bias.dtype
+        return f"{super().extra_repr()}, {self._format_repr()}"
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """A slice of a weight, or a tensor mapped from a file, may start anywhere."""
-    fits = tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+def product(
+    x: torch.Tensor,
+    weight: PackedTensor,
+    bias: torch.Tensor | None,
+    may_round: bool,
+    activation: str | None = None,
+    limit: tuple[float] = NO_LIMIT,
+) -> torch.Tensor:
+    """With all the rows of the weight's buffer."""
+    is_rounded = may_round and rounds(math.prod(x.shape[:-1]), FEWEST_TOKENS, x.device)
+    return layer_call(LINEAR, (x, weight.packed, bias, None), (*weight.options, activation, is_rounded), limit)
 
 
-def misfit(name: str, tensor: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> str | None:
-    """What keeps `tensor` from having that shape and one of those dtypes."""
-    if not isinstance(tensor, torch.Tensor):
-        return f"{name} is a {type(tensor).__name__}; expected a tensor"
-    if tensor.dtype not in dtypes:
-        return f"{name} has dtype {tensor.dtype}; expected {' or '.join(map(str, dtypes))}"
-    if tensor.shape != shape:
-        return f"{name} has shape {tuple(tensor.shape)}; expected {shape}"
-    return None
+def _own_product(x: torch.Tensor, weight: PackedTensor, bias: torch.Tensor | None, may_round: bool) -> torch.Tensor:
+    if not weight.is_joined:
+        return product(x, weight, bias, may_round)
+    form: Any = weight.form
+    start, stop = form.first_row, form.first_row + form.own.n
+    padded = None if bias is None else torch.nn.functional.pad(bias, (start, form.whole.n - stop))
+    return product(x, weight, padded, may_round)[..., start:stop].clone(memory_format=torch.contiguous_format)
 
 
-def quantized(source: torch.nn.Linear) -> Linear:
-    """It goes piece by piece, so that no whole unpacked copy of the weight ever exists beside the packed one."""
-    weight, bias = source.weight.detach(), None if source.bias is None else source.bias.detach()
-    n, k = weight.shape
-    layer = Linear(k, n, bias is not None, weight.device).train(source.training)
-    if weight.is_meta:
-        return layer
-    strips = n // STRIP_ROWS
-    step = max(min(_PIECE_ELEMENTS // (STRIP_ROWS * k), strips // 2), 1)
-    for first in range(0, strips, step):
-        rows = slice(first * STRIP_ROWS, (first + step) * STRIP_ROWS)
-        layer._pack(slice(first, first + step), *quantize(weight[rows], "mxfp8"), None if bias is None else bias[rows])
-    return layer
+class _Differentiable(torch.autograd.Function):
+    """Lets gradients pass, so that adapters can be trained. The dense weight exists only during the backward step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: PackedTensor, bias: Any, may_round: bool) -> torch.Tensor:
+        ctx.save_for_backward(weight)
+        return _own_product(x, weight, bias, may_round)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple:
+        (weight,), (of_x, of_weight, of_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        if of_weight:
+            refuse("a gradient")
+        sums = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None
+        return gradient @ weight.to(gradient.dtype) if of_x else None, None, sums, None
+
+
+def joint_arguments(layers: Sequence[Linear], x: torch.Tensor) -> tuple | None:
+    """Those of `product` for layers whose weights were joined, if one product can still stand for all of theirs."""
+    first, biases = layers[0]._parameters.get("weight"), []
+    for layer in layers:
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if not isinstance(weight, PackedTensor) or not weight.options or weight.packed is not first.packed:
+            return None
+        if layer.fp8_activations != layers[0].fp8_activations or wants_gradient(x, weight, bias):
+            return None
+        if bias is not None:
+            biases.append(bias)
+    if 0 < len(biases) < len(layers):
+        return None
+    if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
+        x = half(x, "Linear")
+    # Joined at each call, since anyone may write to a parameter or replace it.
+    return x, first, torch.cat(biases) if biases else None, layers[0].fp8_activations
+
+
+class SharedInput:
+    """While the module that has some joined layers runs, the first of them to be called computes for all."""
+
+    def __init__(self, widths: Sequence[int], may_stride: bool) -> None:
+        self.widths = tuple(widths)
+        self.may_stride = may_stride  # whether that module takes results whose rows lie apart
+        self.layers: Sequence[Linear] | None = None  # only while it runs
+        self.results: tuple[torch.Tensor, list] | None = None  # with their input
+
+    def take(self, layer: Linear, x: torch.Tensor) -> torch.Tensor | None:
+        """Each result is given out once. Another thread may replace the rest, which only costs a second product."""
+        layers, results = self.layers, self.results
+        if layers is None:
+            return None
+        for index, each in enumerate(layers):
+            if each is not layer:
+                continue
+            if results is None or results[0] is not x or results[1][index] is None:
+                if (arguments := joint_arguments(layers, x)) is None:
+                    return None
+                results = self.results = x, list(product(*arguments).split_with_sizes(self.widths, -1))
+            result, results[1][index] = results[1][index], None
+            return result if self.may_stride else result.contiguous()
+        return None

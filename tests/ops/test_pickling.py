@@ -69,19 +69,18 @@ def test_version_1_of_the_module():
     module = vars(torch.nn.Module()) | {"in_features": 32, "out_features": 16}
     layer = opened("nvkern.torch.linear", "Linear", version_1(torch.from_numpy) | {"module": copy.deepcopy(module)})
     assert layer(torch.ones(32, dtype=torch.bfloat16)).tolist() == [100] * 16
-    state = layer.__getstate__()
-    assert state.pop("module") == module
-    torch.testing.assert_close(state, version_1(torch.from_numpy), rtol=0, atol=0)
+    assert (layer.weight.format, layer.weight.dtype, layer.bias.tolist()) == ("mxfp8", torch.bfloat16, [4] * 16)
 
 
 @pytest.mark.parametrize("layer", [nvkern.MxFp8MarlinLinear(32, 16), Linear(32, 16)], ids=["layer", "module"])
 def test_a_later_version_is_refused(layer):
-    with pytest.raises(ValueError, match="format version 2; expected 1, so upgrade nvkern"):
-        layer.__setstate__(layer.__getstate__() | {"version": 2})
+    newest = layer.__getstate__()["version"]
+    with pytest.raises(ValueError, match=f"format version {newest + 1}; expected {newest}, so upgrade nvkern"):
+        layer.__setstate__(layer.__getstate__() | {"version": newest + 1})
 
 
 def test_a_weight_that_is_not_filled_in_yet_is_refused():
-    state = version_1(torch.from_numpy)
+    state = version_1(torch.from_numpy) | {"module": vars(torch.nn.Module())}
     state["weight"].zero_()
     with pytest.raises(ValueError, match="default zip format"):
         opened("nvkern.torch.linear", "Linear", state)
@@ -95,15 +94,15 @@ def test_a_model_keeps_its_layers(device, copier):
     model = convert(torch.nn.Sequential(shared, shared, torch.nn.Linear(32, 16, False)).to(device, x.dtype)).eval()
     copied = copier(model)
     assert torch.equal(copied(x), model(x))
-    assert copied[0] is copied[1] and copied[0].packed.data_ptr() != model[0].packed.data_ptr()
+    assert copied[0] is copied[1] and copied[0].weight.packed.data_ptr() != model[0].weight.packed.data_ptr()
     assert (copied[0].bias.dtype, copied[2].bias, copied[0].training) == (x.dtype, None, False)
     assert list(copied.state_dict()) == list(model.state_dict())
 
 
 @pytest.mark.parametrize("device", [*DEVICES, "meta"])
 def test_map_location_moves_a_module(device):
-    assert saved_and_loaded(Linear(32, 16), device).packed.device.type == device
-    assert saved_and_loaded(Linear(32, 16, device="meta")).packed.is_meta
+    assert saved_and_loaded(Linear(32, 16), device).weight.packed.device.type == device
+    assert saved_and_loaded(Linear(32, 16, device="meta")).weight.packed.is_meta
 
 
 @pytest.mark.parametrize("package", [nvkern, nvkern.torch], ids=["nvkern", "nvkern.torch"])

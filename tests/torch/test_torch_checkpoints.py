@@ -164,9 +164,9 @@ def test_a_model_in_memory_is_overwritten_in_place(tmp_path, converted):
     for parameter in model.parameters():
         parameter.data.neg_()
     convert(model, lambda layer, name: "mlp" in name)
-    kept = [model.get_submodule(UP).packed, model.model.norm.weight]
+    kept = [model.get_submodule(UP).weight.packed, model.model.norm.weight]
     assert_same_model(load_checkpoint(model, tmp_path), converted)
-    assert model.get_submodule(UP).packed is kept[0]
+    assert model.get_submodule(UP).weight.packed is kept[0]
     assert model.model.norm.weight is kept[1]
 
 

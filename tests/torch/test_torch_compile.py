@@ -322,10 +322,10 @@ def test_forward_works_and_backward_raises(how):
     x = data.half(3, K).requires_grad_()
 
     def residual(x):  # the sum gives x another way to a gradient, which must not hide the missing one
-        return data.module(x).sum() + nvkern.fused_weighted_swiglu_act_quant(x)[1].sum() + x.sum()
+        return data.layer(x).sum() + nvkern.fused_weighted_swiglu_act_quant(x)[1].sum() + x.sum()
 
     def through_op(x):
-        return torch.ops.nvkern._mxfp8_linear(x, data.module.packed, data.module.rows, True, None).sum() + x.sum()
+        return torch.ops.nvkern._mxfp8_linear(x, *data.layer._weight, True, None).sum() + x.sum()
 
     compiled = torch.compile(residual, backend="aot_eager", fullgraph=True)
     loss = {"eager": residual, "op": through_op, "compiled": compiled}[how](x)
@@ -351,7 +351,7 @@ def tgv_of_plain_scales(d, x):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda d, x: d.module(x[:, :64]), "must be in_features, 256"),
+        (lambda d, x: d.module(x[:, :64]), "must be the weight's K, 256"),
         (lambda d, x: nvkern.tgv_gemm(x, d.dense.T.contiguous()), "it must be column-major"),
         (lambda d, x: nvkern.quantize(x.to(torch.complex64), "mxfp8"), "x has dtype torch.complex64"),
         (lambda d, x: nvkern.quantize(x, "mxfp8", stream=0), "stream was given"),

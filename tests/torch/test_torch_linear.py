@@ -78,20 +78,41 @@ def test_every_code_survives_the_state_dict(device):
     assert_same_state(loaded(typed, device).state_dict(), state)
 
 
-def test_a_new_layer_gives_zeros(device):
-    assert not Linear(K, N, device=device)(tokens(device)).any()
+def test_a_layer_raises_until_its_weight_and_its_scales_have_both_come(device):
+    layer, first, second, x = Linear(K, N, device=device), random_state(), random_state(), tokens(device)
+    assert layer.state_dict()["weight"].is_meta
+    with pytest.raises(RuntimeError, match=r"nvkern\.torch\.Linear has not been given weight and weight_scale"):
+        layer(x)
+    layer.load_state_dict(first)
+    layer.load_state_dict({"weight": second["weight"]}, strict=False)
+    for use in (layer, lambda x: x @ layer.weight.T, copy.deepcopy(layer).half()):
+        with pytest.raises(RuntimeError, match=r"has not been given weight_scale;|has no values yet"):
+            use(x)
+    layer.load_state_dict({"weight_scale": second["weight_scale"]}, strict=False)
+    assert_computes(layer(x), x, second | {"bias": first["bias"]})
+    with pytest.raises(RuntimeError, match="has not been given"):
+        layer.to_empty(device=device)(x)
 
 
-def test_casts_leave_the_layer_alone(device):
+def test_a_cast_changes_the_bias_and_no_value_of_the_weight(device):
     state = random_state(torch.float32)
     model = nn.Sequential(loaded(state, device))
-    address = model[0].packed.data_ptr()
-    for cast in (model.half, model.bfloat16, model.double, lambda: model.to(device, torch.float16)):
-        cast()
+    address = model[0].weight.packed.data_ptr()
+    for dtype, cast in (torch.float64, model.to), (torch.float16, model.to), (torch.bfloat16, model.type):
+        cast(dtype)
+        state["bias"] = state["bias"].to(dtype)
         assert_same_state(model[0].state_dict(), state)
-    model.type(torch.float16)
-    assert_same_state(model[0].state_dict(), state)
-    assert model[0].packed.data_ptr() == address
+        assert [each.dtype for each in model.parameters()] == [dtype] * 2
+    assert model[0].weight.packed.data_ptr() == address
+
+
+def test_a_write_to_the_bias_counts(device):
+    state, x = random_state(), tokens(device)
+    layer = loaded(state, device)
+    layer.bias.mul_(2)
+    assert_computes(layer(x), x, state | {"bias": 2 * state["bias"]})
+    layer.bias = None
+    assert_computes(layer(x), x, {name: state[name] for name in ("weight", "weight_scale")})
 
 
 def test_copies_and_moves(device):
@@ -123,7 +144,7 @@ def test_a_meta_layer_is_made_where_its_weight_is(device):
     state, layer = {name: tensor.to(device) for name, tensor in random_state().items()}, Linear(K, N, device="meta")
     assert [each.shape for each in layer.state_dict().values()] == [each.shape for each in state.values()]
     layer.load_state_dict(state, assign=True)
-    assert layer.packed.device.type == device
+    assert layer.weight.packed.device.type == device
     assert_same_state(layer.state_dict(), state)
 
 
@@ -170,7 +191,7 @@ def test_fp32_input_needs_autocast(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_convert_quantises_as_quantize_does(device, dtype):
-    dense = nn.Linear(K, 5 * 16, device=device, dtype=dtype)  # two whole pieces and a short one
+    dense = nn.Linear(K, 5 * 16, device=device, dtype=dtype)
     model = nn.Sequential(nn.ReLU(), nn.Sequential(dense)).eval()
     assert convert(model) is model
     weight, scale = nvkern.quantize(dense.weight.detach(), "mxfp8")
@@ -224,7 +245,7 @@ def test_transformers_models_run_after_convert(kind):
     model, ids = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval(), torch.arange(6)[None]
     inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if kind == "t5" else {})
     before, after = model(**inputs).last_hidden_state, convert(model)(**inputs).last_hidden_state
-    assert not any(isinstance(module, nn.Linear) for module in model.modules())
+    assert not any(type(module) is nn.Linear for module in model.modules())
     assert torch.cosine_similarity(before.float(), after.float(), -1).min() > 0.99
 
 
@@ -236,18 +257,18 @@ def test_a_meta_model_converts_and_then_loads():
     assert_same_state(model.state_dict(), state)
 
 
-def test_each_old_layer_is_freed_before_the_next_is_converted(monkeypatch):
+def test_each_old_layer_is_freed_before_the_new_one_is_packed(monkeypatch):
     model = nn.Sequential(*(nn.Linear(K, N) for _ in range(3)))
     weights, alive = [weakref.ref(layer.weight) for layer in model], []
-    quantized = nvkern.torch.conversion.quantized
+    filled = nvkern.torch.conversion._filled
 
-    def counting(layer):
+    def counting(*arguments):
         alive.append(sum(weight() is not None for weight in weights))
-        return quantized(layer)
+        return filled(*arguments)
 
-    monkeypatch.setattr(nvkern.torch.conversion, "quantized", counting)
+    monkeypatch.setattr(nvkern.torch.conversion, "_filled", counting)
     convert(model)
-    assert alive == [3, 2, 1]
+    assert alive == [2, 1, 0]
 
 
 @pytest.mark.gpu

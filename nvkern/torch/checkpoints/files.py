@@ -10,9 +10,10 @@ import torch
 
 from nvkern.core.formats import ceil_div
 from nvkern.reference.formats import unswizzle
-from nvkern.torch.linear import SCALE_TYPES, misfit
+from nvkern.torch.entries import misfit
 
 Tensors = Mapping[str, torch.Tensor]
+SCALE_TYPES = (torch.uint8, torch.float8_e8m0fnu)
 
 # The names of a weight's elements and scales, after its module's: ModelOpt and compressed-tensors; MiniMax; torchao.
 _LAYOUTS = (("weight", "weight_scale"), ("weight", "weight_scale_inv"), ("_weight_qdata", "_weight_scale"))

@@ -12,7 +12,8 @@ import torch
 from nvkern.ops.quant.dequantize import dequantize
 from nvkern.torch.checkpoints.files import Mxfp8Weight, Tensors, find_mxfp8, open_tensors
 from nvkern.torch.conversion import obstacle, places, replace, report, require_module, with_progress
-from nvkern.torch.linear import FLOAT_TYPES, Linear, misfit
+from nvkern.torch.entries import FLOAT_TYPES, misfit
+from nvkern.torch.linear import Linear
 
 _WIDE_FLOATS = (*FLOAT_TYPES, torch.float64)
 
@@ -171,8 +172,9 @@ class _Loading:
         layer = old = self.model.get_submodule(names[0])
         elements, scales = weight.read(self.tensors)
         if not isinstance(old, Linear):
-            layer = Linear(elements.shape[1], len(elements), bias is not None, old.weight.device).train(old.training)
-        if layer.packed.is_meta:
+            layer = Linear(elements.shape[1], len(elements), bias is not None, old.weight.device, old.weight.dtype)
+            layer.train(old.training)
+        if layer.weight.is_meta:
             layer.to_empty(device=self.device)
         layer.load_state_dict({"weight": elements, "weight_scale": scales} | ({} if bias is None else {"bias": bias}))
         if layer is not old:
