@@ -21,7 +21,7 @@ _AS_BYTES = (DType.FP4, DType.E8M0)  # few of torch's functions and file formats
 
 def _names(format: str) -> tuple[str, ...]:
     kind = FORMATS[format]
-    return "", "_scale", *(["_zero_point"] if kind.has_zeros else ["_global_scale"] if kind.has_second_scale else [])
+    return "", "_scale", *(["_zero_point"] if kind.has_zeros else ["_scale_2"] if kind.has_second_scale else [])
 
 
 def _types(dtypes: Sequence[DType]) -> tuple[torch.dtype, ...]:
@@ -39,7 +39,7 @@ def fault_of(label: str, name: str, tensor: Any, weight: Description) -> str | N
     """What keeps `tensor` from being that of this name, in a weight of this format and shape."""
     if name == ORDER:
         return misfit(label, tensor, (weight.k,), (torch.int32,))
-    if name == "_global_scale":
+    if name == "_scale_2":
         weight = dataclasses.replace(weight, by_rows=getattr(tensor, "ndim", 0) == len(weight.shape))
     layout = weight.plain_layouts[_names(weight.format).index(name)]
     return misfit(label, tensor, layout.shape, _types(weight.kind.scale_types if name == "_scale" else [layout.dtype]))
@@ -58,7 +58,7 @@ def misfit(name: str, tensor: Any, shape: tuple[int, ...], dtypes: tuple[torch.d
 
 def entries_of(weight: Plain) -> Entries:
     as_bytes = [TO_TORCH[dtype] for dtype in _AS_BYTES]
-    named = dict(zip(_names(weight.format), (weight.data, weight.scale, weight.extra), strict=False))
+    named: Entries = dict(zip(_names(weight.format), (weight.data, weight.scale, weight.extra), strict=False))
     named |= {} if weight.order is None else {ORDER: weight.order}
     return {name: each.view(torch.uint8) if each.dtype in as_bytes else each for name, each in named.items()}
 

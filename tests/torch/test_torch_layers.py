@@ -13,7 +13,7 @@ from nvkern.torch import Experts, Linear
 from nvkern.weights.formats import FORMATS
 
 N, K, E, INNER = 40, 256, 3, 64
-SECOND = {"uint4": "_zero_point", "nvfp4": "_global_scale"}
+SECOND = {"uint4": "_zero_point", "nvfp4": "_scale_2"}
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
