@@ -3,12 +3,14 @@
 from nvkern import migrations
 from nvkern.torch import custom_ops
 from nvkern.torch.checkpoints.loading import load_checkpoint
+from nvkern.torch.checkpoints.pretrained import _quantizer, from_pretrained
 from nvkern.torch.conversion import convert
 from nvkern.torch.experts import Experts
 from nvkern.torch.linear import Linear
 from nvkern.torch.packed_tensor import PackedTensor
 
-__all__ = ["Experts", "Linear", "PackedTensor", "convert", "load_checkpoint"]
+__all__ = ["Experts", "Linear", "PackedTensor", "convert", "from_pretrained", "load_checkpoint"]
 
 custom_ops.register()
 migrations.name_for_pickles(__name__)
+_quantizer.__module__ = __name__

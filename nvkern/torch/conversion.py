@@ -13,6 +13,7 @@ from rich.progress import track
 
 from nvkern.torch import sources
 from nvkern.torch.checkpoints.plain import Plain
+from nvkern.torch.checkpoints.pretrained import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, entries_of
 from nvkern.torch.experts import Experts
 from nvkern.torch.layer import PackedLayer
@@ -56,6 +57,7 @@ def convert(
         replace(model, names, layer)
         _filled(layer, state)
         del state
+    prepare_for_saving(model)
     summary = f"converted {len(chosen)} layers to {format}: {decimal(before)} before, {decimal(_bytes(model))} after"
     if left:
         report("were not converted", left, summary + "; ")

@@ -112,16 +112,14 @@ def test_compressed_tensors(tmp_path, scheme):
     assert_loads_as(tmp_path, dense, 14)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "message"),
-    [
-        ("FP8_DYNAMIC", "q_proj.weight_scale has dtype torch.bfloat16, which is another quantisation"),
-        ("MXFP4A16", "q_proj.weight is not in the checkpoint, which has .*q_proj.weight_packed"),
-    ],
-)
-def test_other_schemes_of_compressed_tensors(tmp_path, scheme, message):
+@pytest.mark.parametrize("scheme", ["FP8_DYNAMIC", "MXFP4A16"])
+def test_other_formats_need_their_config(tmp_path, scheme):
     export_compressed_tensors(tmp_path, scheme)
-    with pytest.raises(ValueError, match=message):
+    assert load_checkpoint(llama("meta"), tmp_path).get_submodule(UP).weight.format in ("fp8_row", "mxfp4")
+    with pytest.raises(ValueError, match=r"q_proj\.weight is not in the checkpoint as MXFP8, as its layer needs"):
+        load_checkpoint(convert(llama()), tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(ValueError, match=r"q_proj\.weight_\w+ has dtype .*, which is another quantisation"):
         load_checkpoint(llama("meta"), tmp_path)
 
 
@@ -156,6 +154,22 @@ def test_what_transformers_saves_of_a_converted_model(tmp_path, tied):
     model = load_checkpoint(llama("meta", tie_word_embeddings=tied), tmp_path)
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert_same_model(model, original)
+
+
+def test_a_head_of_the_files_own_is_not_tied(tmp_path):
+    original = convert(llama(), lambda layer, name: name != "lm_head")
+    original.save_pretrained(tmp_path)
+    for device in "meta", "cpu":
+        model = load_checkpoint(llama(device, tie_word_embeddings=True), tmp_path)
+        model.tie_weights()
+        assert_same_model(model, original)
+
+
+def test_one_file_saved_over_several(tmp_path, converted):
+    converted.save_pretrained(tmp_path, max_shard_size="30KB")
+    converted.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert_same_model(load_checkpoint(llama("meta"), tmp_path), converted)
 
 
 def test_a_model_in_memory_is_overwritten_in_place(tmp_path, converted):
@@ -200,17 +214,20 @@ BYTES = {"dtype": torch.uint8}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"weight_scale": None}, f"{UP}.weight has no scale; expected {UP}.weight_scale or"),
+        ({"weight_scale": None}, f"{UP}.weight_scale is not in the checkpoint"),
         ({"weight": None}, f"{UP}.weight is not in the checkpoint"),
         ({"weight_scale": torch.zeros(160, 4, **BYTES)}, rf"{UP}.weight_scale has shape \(160, 4\); expected \(160, 2"),
         ({"weight_scale": torch.zeros(64, 16, **BYTES)}, rf"{UP}.weight_scale has shape \(64, 16\)"),
-        ({"weight": torch.zeros(64, 160).to(torch.float8_e4m3fn)}, rf"{UP}.weight has shape \(64, 160\); expected"),
+        (
+            {"weight": torch.zeros(64, 160).to(torch.float8_e4m3fn)},
+            rf"{UP}.weight_scale has shape \(160, 2\); expected",
+        ),
         ({"weight_scale": None, "weight_scale_inv": torch.ones(2, 1)}, f"{UP}.weight_scale_inv has dtype .*another"),
         ({"weight": torch.zeros(160, 32, **BYTES)}, f"{UP}.weight has dtype torch.uint8, which is another"),
         ({"weight": torch.zeros(160, 64).to(torch.float8_e5m2)}, f"{UP}.weight has dtype torch.float8_e5m2"),
-        ({"weight_scale_2": torch.ones(1)}, f"{UP}.weight_scale_2: neither the model nor MXFP8"),
-        ({"weight": torch.zeros(160, 64)}, f"{UP}.weight_scale: neither the model nor MXFP8"),
-        ({"bias": torch.zeros(160)}, f"{UP}.bias: neither the model nor MXFP8"),
+        ({"weight_scale_2": torch.ones(1)}, f"{UP}.weight_scale_2 would change the weight"),
+        ({"weight": torch.zeros(160, 64)}, f"{UP}.weight has dtype torch.float32"),
+        ({"bias": torch.ones(160)}, f"{UP}.bias is not zero, but the model has no such"),
         ({"weight": torch.zeros(3, 64), "weight_scale": None}, rf"{UP}.weight has shape \(3, 64\)"),
     ],
 )

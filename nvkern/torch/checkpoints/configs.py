@@ -59,6 +59,16 @@ def read_config(config: Mapping[str, Any]) -> LayoutOf:
     return _METHODS[keys.one_of("quant_method", *_METHODS, default=default)](keys)
 
 
+def source_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The `quantization_config` of a model's whole config."""
+    found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    if not found:
+        return None
+    return {key: config[key] for key in config.keys() & {"expert_dtype"}} | dict(
+        _Keys(found, "quantization_config").values
+    )
+
+
 def _always(layout: Layout) -> LayoutOf:
     return lambda name: layout
 
@@ -66,7 +76,9 @@ def _always(layout: Layout) -> LayoutOf:
 def _fp8(keys: _Keys) -> LayoutOf:
     keys.empty("modules_to_convert")
     keys.one_of("fmt", "e4m3", default="e4m3")
-    blocks = keys.one_of("weight_block_size", [128, 128], [1, 128], None)
+    blocks = keys.one_of("weight_block_size", [128, 128], [1, 128], [1, 32], None)
+    if blocks == [1, 32]:
+        return _mxfp8(keys)
     rounds = keys.one_of("activation_scheme", "dynamic", "static", "none", default="dynamic") != "none"
     layout = Rows(f"fp8_{blocks[0]}x128" if blocks else "fp8_tensor", fp8_activations=rounds)
     if keys.one_of("expert_dtype", "fp8", "fp4", default="fp8") == "fp8":

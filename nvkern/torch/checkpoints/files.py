@@ -1,48 +1,58 @@
-"""What a safetensors checkpoint holds, and which of its tensors make up an MXFP8 weight."""
+"""The files of a checkpoint."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
 
-from nvkern.core.formats import ceil_div
-from nvkern.reference.formats import unswizzle
-from nvkern.torch.entries import misfit
 
-Tensors = Mapping[str, torch.Tensor]
-SCALE_TYPES = (torch.uint8, torch.float8_e8m0fnu)
-
-# The names of a weight's elements and scales, after its module's: ModelOpt and compressed-tensors; MiniMax; torchao.
-_LAYOUTS = (("weight", "weight_scale"), ("weight", "weight_scale_inv"), ("_weight_qdata", "_weight_scale"))
-_MXFP8 = "MXFP8 has float8_e4m3fn weights, and one e8m0 scale for each 32 of a row"
-
-
-def open_tensors(path: Path) -> dict[str, torch.Tensor]:
-    """The tensors of a file, an index or a folder. They map the files, so nothing is read until it is used."""
+def open_files(files: Iterable[Path]) -> dict[str, torch.Tensor]:
+    """The tensors map the files, so nothing is read until it is used."""
     tensors: dict[str, torch.Tensor] = {}
-    for file in _files(path):
-        try:
-            with safetensors.safe_open(file, "pt") as opened:
-                shard = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is not iterable)
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{file} is not a whole safetensors file ({error}); download it again") from None
+    for file in files:
+        shard = _open(file)
         if repeated := tensors.keys() & shard.keys():
             raise ValueError(f"{min(repeated)} is in {file} and in another file; pass one checkpoint's file or index")
         tensors |= shard
     return tensors
 
 
-def _files(path: Path) -> list[Path]:
+def _open(file: Path) -> dict[str, torch.Tensor]:
+    if file.suffix == ".bin" and zipfile.is_zipfile(file):
+        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is not iterable)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{file} is not a whole safetensors file ({error}); download it again") from None
+
+
+def settings_beside(path: Path, name: str) -> dict[str, Any]:
+    """The JSON file of that name in a checkpoint's folder. It is empty if there is none."""
+    file = (path if path.is_dir() else path.parent) / name
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def files_of(path: Path) -> list[Path]:
+    """Those of a file, an index or a folder."""
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; pass a local folder, .safetensors file or index")
     if path.is_dir():
         indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
         if len(indexes) > 1:
             raise ValueError(f"{path} has the indexes {', '.join(index.name for index in indexes)}; pass one of them")
-        if not (files := _files(indexes[0]) if indexes else sorted(path.glob("[!.]*.safetensors"))):
+        try:
+            files = files_of(indexes[0]) if indexes else sorted(path.glob("[!.]*.safetensors"))
+        except FileNotFoundError:
+            # When transformers saves one file over several, it deletes those and leaves their index.
+            if not (whole := indexes[0].with_name(indexes[0].name.removesuffix(".index.json"))).is_file():
+                raise
+            files = [whole]
+        if not files:
             raise FileNotFoundError(f"{path} holds no .safetensors file")
         return files
     if path.suffix != ".json":
@@ -57,46 +67,3 @@ def _files(path: Path) -> list[Path]:
         if not (path.parent / shard).is_file():
             raise FileNotFoundError(f"{path} puts {tensor} in {shard}, which is missing")
     return [path.parent / shard for shard in shards]
-
-
-@dataclass(frozen=True)
-class Mxfp8Weight:
-    """One weight of a checkpoint, by the names of its two tensors."""
-
-    elements: str
-    scales: str
-
-    def read(self, tensors: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        """e4m3 `[N, K]` and plain uint8 `[N, K / 32]`."""
-        elements, scales = tensors[self.elements], tensors[self.scales].view(torch.uint8)
-        plain = (len(elements), elements.shape[1] // 32)
-        return elements, scales if scales.shape == plain else torch.from_numpy(unswizzle(scales.numpy(), *plain))
-
-
-def find_mxfp8(tensors: Tensors, prefix: str, shape: tuple[int, ...]) -> Mxfp8Weight | None:
-    """The weight of the module with that prefix, or None if it is not quantised. Any other form is refused."""
-    stored = [(prefix + elements, prefix + scales) for elements, scales in _LAYOUTS if prefix + elements in tensors]
-    if not stored:
-        return None
-    name, dtype = stored[0][0], tensors[stored[0][0]].dtype
-    if name == prefix + "weight" and dtype.is_floating_point and dtype.itemsize > 1:
-        return None
-    if dtype != torch.float8_e4m3fn:
-        raise ValueError(f"{name} has dtype {dtype}, which is another quantisation; {_MXFP8}")
-    if fault := misfit(name, tensors[name], shape, (dtype,)):
-        raise ValueError(fault)
-    scale_name = next((scales for _, scales in stored if scales in tensors), None)
-    if scale_name is None:
-        raise ValueError(f"{name} has no scale; expected {' or '.join(scales for _, scales in stored)}")
-
-    (n, k), scales = shape, tensors[scale_name]
-    if scales.dtype not in SCALE_TYPES:
-        raise ValueError(f"{scale_name} has dtype {scales.dtype}, which is another quantisation; {_MXFP8}")
-    if k % 32:
-        raise ValueError(f"{name} has shape {shape}; MXFP8 needs a multiple of 32 columns")
-    # torchao may swizzle its scales. They are then four times as wide as plain ones, so the shape tells which it did.
-    shapes = [(n, k // 32), *([(32 * ceil_div(n, 128), 16 * ceil_div(k, 128))] if name.endswith("qdata") else [])]
-    if scales.shape not in shapes:
-        expected = " or ".join(map(str, shapes))
-        raise ValueError(f"{scale_name} has shape {tuple(scales.shape)}; expected {expected}, since {_MXFP8}")
-    return Mxfp8Weight(name, scale_name)

@@ -1,4 +1,4 @@
-"""MXFP8 checkpoints, loaded into a model whose dense weights need never exist."""
+"""Quantised checkpoints, loaded into any model, whose dense weights need never exist."""
 
 import collections
 import functools
@@ -9,11 +9,14 @@ from typing import Any
 
 import torch
 
-from nvkern.ops.quant.dequantize import dequantize
-from nvkern.torch.checkpoints.files import Mxfp8Weight, Tensors, find_mxfp8, open_tensors
-from nvkern.torch.conversion import obstacle, places, replace, report, require_module, with_progress
-from nvkern.torch.entries import FLOAT_TYPES, misfit
-from nvkern.torch.linear import Linear
+from nvkern.torch.checkpoints import files, layers
+from nvkern.torch.checkpoints.configs import read_config, source_of
+from nvkern.torch.checkpoints.contents import Contents, Source
+from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Rows, Tensors
+from nvkern.torch.checkpoints.pretrained import prepare_for_saving
+from nvkern.torch.conversion import places, replace, report, require_module, with_progress
+from nvkern.torch.entries import FLOAT_TYPES, entries_of, misfit
+from nvkern.torch.layer import PackedLayer
 
 _WIDE_FLOATS = (*FLOAT_TYPES, torch.float64)
 
@@ -21,21 +24,28 @@ _WIDE_FLOATS = (*FLOAT_TYPES, torch.float64)
 def load_checkpoint(
     model: torch.nn.Module, path: str | os.PathLike, *, device: Any = "cpu", strict: bool = True, progress: bool = True
 ) -> torch.nn.Module:
-    """Load an MXFP8 safetensors checkpoint into `model`, in place. Returns the model.
+    """Load a quantised safetensors checkpoint into `model`, in place. Returns the model.
 
-    `path` is a folder, a `.safetensors` file, or the index of several. An `nn.Linear` whose weight is MXFP8 there
-    becomes a `nvkern.torch.Linear`. All else keeps the dtype that it has in the model. What is on the meta device is
-    made on `device`, and the rest is overwritten where it is. `strict=False` allows tensors of modules that the model
-    lacks. The whole checkpoint is checked before any of it is loaded; a `ValueError` names the tensor at fault.
+    `path` is a folder, a `.safetensors` file, or the index of several. A layer whose weights are quantised there
+    becomes a packed one; any format but MXFP8 needs the folder's config. All else keeps the dtype that it has in the
+    model. What is on the meta device is made on `device`, and the rest is overwritten where it is. `strict=False`
+    allows tensors of modules that the model lacks. All names, shapes and dtypes are checked before anything is loaded;
+    a `ValueError` names the tensor at fault.
     """
     require_module(model)
-    loading = _Loading(model, open_tensors(Path(path).expanduser()), torch.device(device))
+    path = Path(path).expanduser()
+    loading = _Loading(model, path, torch.device(device))
     loading.refuse_unused(strict)
     with torch.no_grad():
         loading.compute_buffers()
         report("were dequantised", loading.dequantised)
         for step in with_progress(loading.steps, "Loading", progress):
             step()
+    if getattr(model, "generation_config", None) and (
+        settings := files.settings_beside(path, "generation_config.json")
+    ):
+        model.generation_config = type(model.generation_config).from_dict(settings)
+    prepare_for_saving(model)
     return model
 
 
@@ -49,17 +59,40 @@ def _assign(model: torch.nn.Module, names: Sequence[str], tensor: torch.Tensor) 
         setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def _read(model: torch.nn.Module, path: Path) -> tuple[Contents, layers.Options]:
+    tensors = files.open_files(files.files_of(path))
+    config = source_of(files.settings_beside(path, "config.json")) or files.settings_beside(
+        path, "hf_quant_config.json"
+    )
+    layout_of = functools.cache(lambda: read_config(config))
+
+    def layout(name: str, parts: Tensors) -> Layout:
+        """MXFP8's tensors say all that there is to know of them."""
+        try:
+            Rows("mxfp8").shape(parts)
+        except ValueError:
+            return layout_of()(name) if config else Rows("mxfp8")
+        return Rows("mxfp8")
+
+    is_saved, conversions = config.get("quant_method") == "nvkern", []
+    if hasattr(model, "base_model_prefix") and not is_saved:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        conversions = get_model_conversion_mapping(model)
+    return Contents(model, tensors, layout, conversions), layers.Options(gate_first=is_saved or not config)
+
+
 class _Loading:
     """Matches a checkpoint's tensors with the model's, and lists the steps that will load them."""
 
-    def __init__(self, model: torch.nn.Module, tensors: Tensors, device: torch.device) -> None:
+    def __init__(self, model: torch.nn.Module, path: Path, device: torch.device) -> None:
         if device.type not in ("cuda", "cpu"):
             raise ValueError(f"device is {device}; use a CUDA device or the CPU")
-        self.model, self.tensors, self.device = model, tensors, device
+        self.model, self.device = model, device
+        self.contents, self._options = _read(model, path)
         self.steps: list[Callable[[], None]] = []
         self.dequantised: dict[str, str] = {}  # module: why
         self._used: set[str] = set()
-        self._weights: dict[str, Mxfp8Weight] = {}  # the ones to dequantise, by their names in the model
         self._unsaved: list[list[str]] = []  # the names of each meta buffer that no checkpoint holds
 
         aliases: dict[int, list[str]] = collections.defaultdict(list)  # tied tensors have several names
@@ -73,54 +106,41 @@ class _Loading:
             self._match_tensor(names)
 
     def _match_layer(self, names: Sequence[str]) -> bool:
-        """Whether the module of these names is to be loaded as a `Linear`."""
+        """Whether the module of these names is to be loaded as a packed layer."""
         module = self.model.get_submodule(names[0])
-        if isinstance(module, Linear):
-            shape = (module.out_features, module.in_features)
-        elif (dense := module._parameters.get("weight")) is not None and dense.ndim == 2 and dense.is_floating_point():
-            shape = tuple(dense.shape)
-        else:
+        quantised = layers.quantised_sources(self.contents, names, module)
+        if isinstance(module, PackedLayer):
+            for attribute in module._NAMES:
+                _require_format(quantised.get(attribute), module._parameters[attribute], _prefix(names[0]) + attribute)
+        if not quantised:
             return False
-        found = {name: weight for name in names if (weight := find_mxfp8(self.tensors, _prefix(name), shape))}
-        if not found:
-            if isinstance(module, Linear):
-                raise ValueError(f"{_prefix(names[0])}weight is not in the checkpoint as MXFP8, as its layer needs")
+        reason = layers.why_not_packed(self.model, names, quantised, self._options)
+        if reason := reason or (not names[0] and not isinstance(module, PackedLayer) and "it has no parent") or None:
+            self.dequantised[names[0]] = reason
             return False
-        self._used.update(tensor for weight in found.values() for tensor in (weight.elements, weight.scales))
-        name, weight = next(iter(found.items()))
-        if not isinstance(module, Linear) and (reason := obstacle(self.model, names) if name else "it has no parent"):
-            self._weights[_prefix(name) + "weight"], self.dequantised[name] = weight, reason
-            return False
-        bias = None
-        if module.bias is not None:
-            bias = self._take([_prefix(name) + "bias" for name in names], shape[:1], FLOAT_TYPES)
-        self.steps.append(functools.partial(self._load_layer, names, weight, bias))
+        replacement = layers.Replacement(self.contents, names, module, self._options)
+        self._used.update(_prefix(name) + attribute for name in names for attribute in replacement.sources)
+        # Each step lets go of its dense module.
+        self.steps.append(functools.partial(self._load_layer, [replacement]))
         return True
 
     def _match_tensor(self, names: list[str]) -> None:
         owner, _, attribute = names[0].rpartition(".")
-        target = self._target(names)
-        dense = [name for name in names if name not in self._weights]
-        if dense != names and not any(name in self.tensors for name in dense):
-            weight = next(self._weights[name] for name in names if name in self._weights)
-            self.steps.append(lambda: self._store(names, dequantize(*weight.read(self.tensors), "mxfp8")))
-        elif attribute in self.model.get_submodule(owner)._non_persistent_buffers_set:
-            self._used.update(names)  # older checkpoints hold some of them
-            self._unsaved += [names] if target.is_meta else []
-        else:
-            source = self._take(dense, tuple(target.shape), _WIDE_FLOATS if target.dtype in _WIDE_FLOATS else ())
-            self.steps.append(functools.partial(self._store, names, source))
-
-    def _take(self, names: Sequence[str], shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> torch.Tensor:
-        """The checkpoint's tensor of one of these names. With no `dtypes` it must have the model's."""
-        if not (present := [name for name in names if name in self.tensors]):
-            near = [name for name in self.tensors if name.startswith(names[0]) or name.endswith("." + names[0])]
+        target, sources = self._target(names), self.contents.sources
+        self._used.update(names)
+        if attribute in self.model.get_submodule(owner)._non_persistent_buffers_set:
+            self._unsaved += [names] if target.is_meta else []  # older checkpoints hold some of them
+            return
+        if not (present := [name for name in names if name in sources]):
+            near = [name for name in sources if name.startswith(names[0]) or name.endswith("." + names[0])]
             hint = f", which has {_some(near)}: another quantisation, or another model class" if near else ""
             raise ValueError(f"{names[0]} is not in the checkpoint{hint}")
-        if fault := misfit(present[0], self.tensors[present[0]], shape, dtypes or (self._target(names).dtype,)):
-            raise ValueError(fault)
-        self._used.update(present)
-        return self.tensors[present[0]]
+        for source in (sources[name] for name in present if not sources[name].quantised):
+            source.require_experts(len(target) if target.ndim else 0)
+            dtypes = _WIDE_FLOATS if target.dtype in _WIDE_FLOATS else (target.dtype,)
+            if fault := misfit(source.keys[0], source.on_meta(), tuple(target.shape), dtypes):
+                raise ValueError(fault)
+        self.steps.append(functools.partial(self._load_tensor, names, present))
 
     def _target(self, names: Sequence[str]) -> torch.Tensor:
         owner, _, attribute = names[0].rpartition(".")
@@ -129,9 +149,10 @@ class _Loading:
     def refuse_unused(self, strict: bool) -> None:
         """One that stands beside a tensor in use, such as a zero point, would change what that tensor means."""
         owners = {name.rpartition(".")[0] for name in self._used}
-        unused = sorted(self.tensors.keys() - self._used)
+        unused = self.contents.sources.keys() - self._used
+        unused = {name for name in unused if name.rpartition(".")[2] not in BESIDE - {"bias"}}
         if beside := [name for name in unused if name.rpartition(".")[0] in owners]:
-            raise ValueError(f"{_some(beside)}: neither the model nor MXFP8 has such a tensor")
+            raise ValueError(f"{_some(beside)}: neither the model nor the quantisation has such a tensor")
         if unused and strict:
             raise ValueError(f"{_some(unused)}: the model has no such tensor; pass strict=False to leave it out")
 
@@ -168,26 +189,50 @@ class _Loading:
         elif (outer := next((each for each in around if hasattr(each, "_init_weights")), None)) is not None:
             outer._init_weights(module)
 
-    def _load_layer(self, names: Sequence[str], weight: Mxfp8Weight, bias: torch.Tensor | None) -> None:
-        layer = old = self.model.get_submodule(names[0])
-        elements, scales = weight.read(self.tensors)
-        if not isinstance(old, Linear):
-            layer = Linear(elements.shape[1], len(elements), bias is not None, old.weight.device, old.weight.dtype)
-            layer.train(old.training)
-        if layer.weight.is_meta:
-            layer.to_empty(device=self.device)
-        layer.load_state_dict({"weight": elements, "weight_scale": scales} | ({} if bias is None else {"bias": bias}))
-        if layer is not old:
-            replace(self.model, names, layer)
-
-    def _store(self, names: Sequence[str], source: torch.Tensor) -> None:
-        target = self._target(names)
-        if not target.is_meta:
-            target.copy_(source)
+    def _load_layer(self, pending: list[layers.Replacement]) -> None:
+        replacement = pending.pop()
+        old, names = replacement.module, layers.tensor_names(replacement.module)
+        first = old._parameters[next(iter(names))]
+        device = self.device if first.is_meta else first.device
+        if not isinstance(old, PackedLayer):
+            replace(self.model, replacement.names, replacement.build(device, first.dtype))
+            layers.untie(self.model, f"{replacement.names[0]}.weight")
             return
-        made = source.to(self.device, target.dtype, copy=True)
+        state: dict[str, torch.Tensor] = {}
+        for name, bias_name in names.items():
+            weight, bias = replacement.read(name, device, first.dtype)
+            state |= {name + end: each for end, each in entries_of(weight).items()}
+            state |= {} if bias is None else {bias_name: bias}
+        old.load_state_dict(state)
+
+    def _load_tensor(self, names: list[str], present: list[str]) -> None:
+        """`names` are tied. One to which the checkpoint gives other values becomes a tensor of its own."""
+        first, *others = (
+            layers.dequantised(self.contents.sources[name], self.model.get_submodule(name.rpartition(".")[0]))
+            for name in present
+        )
+        for name, values in zip(present[1:], others, strict=True):
+            if not torch.equal(values.to(first.dtype), first):
+                names.remove(name)
+                layers.untie(self.model, name)
+                self._make([name], values)
+        if self._target(names).is_meta:
+            self._make(names, first)
+        else:
+            self._target(names).copy_(first)
+
+    def _make(self, names: Sequence[str], values: torch.Tensor) -> None:
+        target = self._target(names)
+        made = torch.empty_like(target, device=self.device if target.is_meta else None).copy_(values)
         is_parameter = isinstance(target, torch.nn.Parameter)
         _assign(self.model, names, torch.nn.Parameter(made, target.requires_grad) if is_parameter else made)
+
+
+def _require_format(source: Source | None, packed: Any, name: str) -> None:
+    first = source.quantised[0] if source else None
+    if not first or (first.layout.format, first.layout.group(first.shape[-1])) != (packed.format, packed.group_size):
+        groups = f" in groups of {packed.group_size}" if packed.group_size else ""
+        raise ValueError(f"{name} is not in the checkpoint as {packed.format.upper()}{groups}, as its layer needs")
 
 
 def _some(names: Collection[str]) -> str:

@@ -1,0 +1,126 @@
+"""transformers' models, from a name to packed layers and back to files. transformers is imported only by a call."""
+
+import copy
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nvkern.core import checks
+from nvkern.torch.checkpoints.configs import read_config, source_of
+from nvkern.torch.linear import Linear
+
+_HUB_ARGUMENTS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike,
+    *,
+    format: str | None = None,
+    group_size: int | None = None,
+    fp8_activations: bool | None = None,
+    device: Any = "cpu",
+    progress: bool = True,
+    **kwargs: Any,
+) -> Any:
+    """A transformers model whose linear layers and experts run on nvkern.
+
+    A quantised checkpoint keeps its format. With `format` and `group_size`, which are those of `quantize`, a 16-bit
+    one is quantised as it loads. `fp8_activations` says whether FP8 layers round many tokens to FP8; by default they do
+    if the checkpoint asks for it. The other arguments are those of transformers' `from_pretrained`.
+
+    A `ValueError` names a tensor that is missing or does not fit, or a key of the config that nvkern cannot follow.
+    """
+    import transformers
+
+    from nvkern.torch.checkpoints.quantizer import HALF_TYPES
+
+    device, dtype = torch.device(device), kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+    if (getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype) not in ("auto", *HALF_TYPES):
+        raise ValueError(f"dtype is {dtype!r}; expected torch.bfloat16, torch.float16 or 'auto'")
+    _check_arguments(format, group_size, fp8_activations, device, kwargs)
+    hub = {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
+    config = _config(os.fspath(name_or_folder), hub, kwargs)
+    source = source_of(config.to_dict()) or _older_source(name_or_folder, hub)
+    if source and format:
+        raise ValueError(f"format is {format!r}, but {name_or_folder} is already quantised; leave it out")
+    if source:
+        read_config(source)  # which refuses before the weights are downloaded
+    vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
+    config.quantization_config = {
+        "quant_method": "nvkern",
+        "source": source,
+        "format": format,
+        "group_size": group_size,
+        "fp8_activations": fp8_activations,
+        "device": str(device),
+        "progress": checks.flag("progress", progress),
+    }
+
+    model_class = getattr(transformers, (config.architectures or [""])[0], None)
+    if model_class is None or (kwargs.get("trust_remote_code") and hasattr(config, "auto_map")):
+        model_class = transformers.AutoModelForCausalLM
+    kwargs.setdefault("use_kernels", False)  # the hub's kernels read dense weights
+    result = model_class.from_pretrained(name_or_folder, config=config, dtype=dtype, **hub, **kwargs)
+    model = result[0] if kwargs.get("output_loading_info") else result
+    if device.type != "cpu":
+        model.to(device)
+    return result
+
+
+def _check_arguments(format: Any, group_size: Any, fp8_activations: Any, device: torch.device, kwargs: dict) -> None:
+    if fp8_activations is not None:
+        checks.flag("fp8_activations", fp8_activations)
+    if format is not None:
+        is_a_row = type(group_size) is int and group_size > 0 and group_size % 32 == 0  # which may suit some layers
+        options = {"format": format, "group_size": group_size, "fp8_activations": bool(fp8_activations)}
+        Linear(group_size if is_a_row else 128, 1, device="meta", **options)
+    elif group_size is not None:
+        raise ValueError(f"group_size is {group_size}, but format is None; a quantised checkpoint has its own")
+    if device.type not in ("cuda", "cpu"):
+        raise ValueError(f"device is {device}; use a CUDA device or the CPU")
+    for key in ("device_map", "distributed_config", "tp_plan"):
+        if device.type != "cpu" and kwargs.get(key) is not None:
+            raise ValueError(f"device is {device}, but {key} places the model too; pass one of them")
+    for key in ("quantization_config", "gguf_file"):
+        if kwargs.get(key) is not None:
+            raise ValueError(f"{key} was given, but nvkern is the quantizer; pass format= instead")
+
+
+def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    """A config of its own. It takes out of `kwargs` those that change it."""
+    import transformers
+
+    given = kwargs.pop("config", None) or name
+    if not isinstance(given, transformers.PreTrainedConfig):
+        given = transformers.AutoConfig.from_pretrained(given, trust_remote_code=kwargs.get("trust_remote_code"), **hub)
+    config = copy.deepcopy(given)
+    for key in [key for key in kwargs if hasattr(config, key) and key != "distributed_config"]:
+        setattr(config, key, kwargs.pop(key))
+    return config
+
+
+def _older_source(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
+    """Older ModelOpt folders have their config in a file of its own."""
+    from transformers.utils import cached_file
+
+    path = cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
+    return None if path is None else json.loads(Path(path).read_bytes())
+
+
+def _quantizer() -> Any:
+    """One that only saves. Pickles of models name this function."""
+    from nvkern.torch.checkpoints.quantizer import Config, Quantizer
+
+    return Quantizer(Config())
+
+
+def prepare_for_saving(model: torch.nn.Module) -> None:
+    """Make `save_pretrained` of each transformers model in it write what `from_pretrained` reads."""
+    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for module in model.modules():
+        if isinstance(module, model_class) and getattr(module, "hf_quantizer", None) is None:
+            module.hf_quantizer = _quantizer()

@@ -1,0 +1,374 @@
+"""`from_pretrained` and `save_pretrained`."""
+
+import copy
+import io
+import json
+import logging
+import pickle
+import re
+import weakref
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from nvkern.torch import Experts, Linear, convert, from_pretrained, load_checkpoint
+from nvkern.torch.checkpoints import layers
+from nvkern.weights.formats import FORMATS
+from tests.support import checkpoint_cases as cases
+from tests.support.checkpoint_cases import BLOCKS, CASES, GPTQ
+from tests.support.pretrained_cases import (
+    IDS,
+    PROJECTIONS,
+    assert_like_twin,
+    assert_same_state,
+    edit_config,
+    export,
+    packed_layers,
+    tiny,
+    write,
+)
+
+LAYER = "model.layers.0"
+EXPERTS = f"{LAYER}.mlp.experts"
+OF_LAYERS = [name for name in CASES if name != "gpt-oss"]
+
+
+def load(folder, **options):
+    """Transformers must have nothing to complain of."""
+    model, info = from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(info.values()), info
+    assert not any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+    return model
+
+
+def assert_round_trip(model, folder, **options):
+    model.save_pretrained(folder, max_shard_size="100KB")
+    again = load(folder, **options)
+    assert_same_state(again, model)
+    ids = IDS.to(model.device)
+    assert torch.equal(again(ids).logits, model(ids).logits)
+
+
+def on_meta(model):
+    config = copy.deepcopy(model.config)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("case", OF_LAYERS)
+def test_each_layout(tmp_path, case):
+    """Attention has layers of their own, and the experts are stacked from theirs."""
+    family = "llama" if "ordered" in case else ("qwen3_moe", "mixtral")[OF_LAYERS.index(case) % 2]
+    _, twin = export(tmp_path, tiny(family), case, files=1 + OF_LAYERS.index(case) % 3)
+    model = load(tmp_path)
+    assert type(model) is type(twin)
+    assert len(packed_layers(model)) == (7 if family == "llama" else 5)
+    assert_like_twin(model, twin)
+    assert_round_trip(model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "chosen", "count"),
+    [
+        ("gpt_oss", "gpt-oss", r"experts\.\w+_proj$", 1),
+        ("gpt2", "gptq", r"c_\w+\.weight", 4),
+        ("gpt_neox", "awq", r"(dense\w*|query_key_value|embed_out)\.weight", 5),
+        ("llama", "ct int4", PROJECTIONS + "|lm_head", 8),
+    ],
+)
+def test_other_families(tmp_path, family, case, chosen, count):
+    _, twin = export(tmp_path, tiny(family), case, chosen)
+    for model in load(tmp_path), load_checkpoint(on_meta(twin), tmp_path):
+        assert len(packed_layers(model)) == count
+        assert_like_twin(model, twin)
+        assert_round_trip(model, tmp_path / "saved")
+
+
+def test_deepseek_v4(tmp_path, caplog):
+    """Its experts are FP4 under the method "fp8", and one of its projections is a batched product."""
+
+    def make(n, k):
+        is_expert = next(names).startswith("experts")
+        return cases.mxfp4(n, k, ("weight", "scale"), torch.int8) if is_expert else CASES["fp8 blocks, e8m0"][1](n, k)
+
+    dense = tiny("deepseek_v4")
+    dense.save_pretrained(tmp_path)
+    chosen = [name for name in load_file(tmp_path / "model.safetensors") if re.search(PROJECTIONS, name)]
+    names = iter(name.partition("ffn.")[2] for name in chosen)
+    _, twin = export(tmp_path, dense, (BLOCKS, make))
+    edit_config(tmp_path, expert_dtype="fp4")
+    model = load(tmp_path)
+    assert model.get_submodule(EXPERTS).down_proj.format == "mxfp4"
+    assert "o_a_proj: it is a" in caplog.text
+    assert_like_twin(model, twin)
+    assert_round_trip(model, tmp_path / "saved")
+
+
+def test_experts_that_the_file_stacks(tmp_path):
+    dense = tiny("qwen3_moe")
+    dense._weight_conversions = []
+    tensors, twin = export(tmp_path, dense, "fp8 blocks", r"_proj(\.weight)?$")
+    assert tensors[f"{EXPERTS}.gate_up_proj_scale_inv"].shape == (12, 1, 1)
+    assert_like_twin(model := load(tmp_path), twin)
+    assert isinstance(model.get_submodule(EXPERTS), Experts)
+
+
+def test_each_tensor_loads_as_what_it_is(tmp_path):
+    """Whatever the list of dense layers says, and though `1` begins `10`, and `gate` begins `gate_proj`."""
+    dense = tiny("qwen3_moe", num_hidden_layers=11, num_experts=2, num_experts_per_tok=2, mlp_only_layers=[0])
+    config = BLOCKS | {"modules_to_not_convert": ["model.layers.1", "mlp.gate", "no.such.layer"]}
+    _, twin = export(tmp_path, dense, (config, cases.fp8), r"layers\.(0|10)\.mlp.*_proj|layers\.2\.self_attn\.q_proj")
+    model = load(tmp_path)
+    expected = {f"0.mlp.{name}_proj" for name in ("gate", "up", "down")} | {"2.self_attn.q_proj", "10.mlp.experts"}
+    assert {name.removeprefix("model.layers.") for name in packed_layers(model)} == expected
+    assert_like_twin(model, twin)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "chosen", "reason"),
+    [
+        ("llama", {"tie_word_embeddings": True}, "embed_tokens", "it is a Embedding"),
+        ("llama", {"intermediate_size": 80}, "down_proj.weight", "in_features is 80"),
+        ("mixtral", {}, r"experts\.[01]\.", "only a part of it quantised"),
+        ("mixtral", {}, r"\.w2\.", "only a part of it quantised"),
+        ("mixtral", {"hidden_act": "relu"}, r"experts\.", "its activation is none of"),
+    ],
+)
+def test_what_no_layer_takes_is_dequantised(tmp_path, caplog, family, changes, chosen, reason):
+    _, twin = export(tmp_path, tiny(family, **changes), "ct fp8 rows", chosen)
+    for model in load(tmp_path), load_checkpoint(on_meta(twin), tmp_path):
+        assert not packed_layers(model)
+        assert_same_state(model, copy.deepcopy(twin).bfloat16())
+    assert caplog.text.count("were dequantised") == caplog.text.count(reason) == 2
+
+
+def test_a_quantised_head_is_not_tied(tmp_path):
+    _, twin = export(tmp_path, tiny("llama"), "gptq", "lm_head")
+    edit_config(tmp_path, tie_word_embeddings=True)
+    model = load(tmp_path)
+    model.tie_weights()
+    assert isinstance(model.lm_head, Linear)
+    assert_like_twin(model, twin)
+    assert_round_trip(model, tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    ("absent", "message"),
+    [
+        (r"experts\.10\.up_proj\.scales", r"experts\.10\.up_proj\.scales is not in the checkpoint"),
+        (r"experts\.10\.up_proj\.qweight", r"experts\.10\.up_proj\.qweight is not in the checkpoint"),
+        (r"experts\.11\.", r"experts\.11\.gate_proj\.weight is not in the checkpoint"),
+        (r"experts\.2\.down", r"experts\.2\.down_proj\.weight is not in the checkpoint"),
+        (r"experts.*up_proj", r"gate_up_proj needs tensors named .*up_proj"),
+        (r"q_proj\.qzeros", r"q_proj\.qzeros is not in the checkpoint"),
+        (r"q_proj", r"q_proj\.weight is not in the checkpoint"),
+        (r"model\.norm", r"model\.norm\.weight is not in the checkpoint"),
+    ],
+)
+def test_a_missing_tensor_is_refused(tmp_path, absent, message):
+    tensors, _ = export(tmp_path, tiny("qwen3_moe"), "gptq")
+    write(tmp_path, {name: each for name, each in tensors.items() if not re.search(absent, name)})
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("absent", [r"experts\.3\.w1", r"experts\.3\.", "q_proj", "model.norm"])
+def test_a_missing_dense_tensor_is_refused(tmp_path, absent):
+    tiny("mixtral").save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    write(tmp_path, {name: each.clone() for name, each in tensors.items() if not re.search(absent, name)})
+    with pytest.raises(ValueError, match="is not in the checkpoint"):
+        from_pretrained(tmp_path, format="int4")
+
+
+def test_tensors_that_mean_nothing_or_too_much(tmp_path):
+    tensors, twin = export(tmp_path, tiny("qwen3_moe"), "gptq")
+    harmless = {f"{LAYER}.self_attn.{name}": torch.ones(()) for name in ("k_scale", "v_proj.v_scale")}
+    harmless |= {f"{LAYER}.self_attn.o_proj.bias": torch.zeros(128), f"{EXPERTS}.3.up_proj.bias": torch.zeros(64)}
+    write(tmp_path, tensors | harmless)
+    assert_like_twin(load(tmp_path), twin)
+    assert_like_twin(load_checkpoint(on_meta(twin), tmp_path), twin)
+    for name in f"{EXPERTS}.3.up_proj.bias", f"{LAYER}.self_attn.o_proj.pre_quant_scale":
+        write(tmp_path, tensors | {name: torch.ones(64)})
+        with pytest.raises(ValueError, match=name):
+            from_pretrained(tmp_path)
+
+
+def test_experts_with_an_activation_order_are_refused(tmp_path):
+    export(tmp_path, tiny("mixtral"), "gptq ordered")
+    with pytest.raises(ValueError, match="gives experts an activation order"):
+        from_pretrained(tmp_path)
+
+
+def test_an_older_modelopt_folder(tmp_path):
+    _, twin = export(tmp_path, tiny("llama"), "modelopt nvfp4")
+    edit_config(tmp_path, quantization_config=None)
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert_like_twin(load(tmp_path), twin)
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        *zip(["qwen3_moe", "mixtral", "llama"] * 3, FORMATS, strict=True),
+        *zip(["gpt_oss", "gpt2", "gpt_neox", "deepseek_v4"], ["mxfp4", "mxfp8", "int4", "uint4"], strict=True),
+    ],
+)
+def test_quantising_as_it_loads_is_as_converting_afterwards(tmp_path, family, format):
+    dense = tiny(family)
+    dense.save_pretrained(tmp_path, max_shard_size="200KB")
+    options = {"format": format} | ({"group_size": 32} if format == "uint4" else {})
+    model = load(tmp_path, **options)
+    assert packed_layers(model)
+    converted = convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), **options)
+    assert_same_state(model, converted)
+    assert_round_trip(model, tmp_path / "loaded")
+    assert_round_trip(converted, tmp_path / "converted")
+    assert_same_state(load_checkpoint(on_meta(dense), tmp_path / "converted"), converted)
+
+
+def test_layers_that_a_model_keeps_in_fp32(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = load(tmp_path, format="mxfp8", dtype=torch.float16)
+    block = model.encoder.block[0].layer[1].DenseReluDense
+    assert (type(block.wi), type(block.wo), block.wo.weight.dtype) == (Linear, torch.nn.Linear, torch.float32)
+    assert model(IDS, decoder_input_ids=IDS).logits.isfinite().all()
+
+
+def test_only_one_weight_is_unpacked_or_dense_at_a_time(tmp_path, monkeypatch):
+    tiny("mixtral", num_hidden_layers=2).save_pretrained(tmp_path)
+    read, alive = layers.Replacement.read, []
+
+    def watched(self, name, *arguments):
+        assert not any(each() is not None for each in alive)
+        assert self.module._parameters[name].is_meta
+        weight, bias = read(self, name, *arguments)
+        alive.append(weakref.ref(weight))
+        return weight, bias
+
+    monkeypatch.setattr(layers.Replacement, "read", watched)
+    load(tmp_path, format="int4")
+    assert len(alive) == 2 * 6 + 1
+
+
+def test_the_progress_bar(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    tiny("llama").save_pretrained(tmp_path)
+    for progress in (True, False):
+        from_pretrained(tmp_path, format="int4", progress=progress)
+        assert ("Quantising to INT4" in capsys.readouterr().err) == progress
+
+
+def test_the_arguments(tmp_path, caplog):
+    tiny("llama").float().save_pretrained(tmp_path / "dense")
+    _, twin = export(tmp_path / "fp8", tiny("llama"), "fp8 blocks")
+    for given, rounds in (None, True), (False, False):
+        assert (
+            load(tmp_path / "fp8", fp8_activations=given).get_submodule(f"{LAYER}.mlp.up_proj").fp8_activations
+            == rounds
+        )
+    model = load(tmp_path, subfolder="fp8", dtype="float16", attn_implementation="eager", use_cache=False)
+    assert (model.dtype, model.config._attn_implementation, model.config.use_cache) == (torch.float16, "eager", False)
+    assert_like_twin(model, twin)
+    assert model.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (1, 14)
+    assert load(tmp_path / "dense", format="int4").dtype is torch.bfloat16
+    with caplog.at_level(logging.WARNING, "nvkern"):
+        assert not packed_layers(load(tmp_path / "dense"))
+    assert "the checkpoint is not quantised" in caplog.text
+
+    for folder, options, message in [
+        ("fp8", {"format": "int4"}, "format is 'int4', but .* is already quantised"),
+        ("fp8", {"group_size": 64}, "group_size is 64, but format is None"),
+        ("fp8", {"dtype": torch.float32}, "dtype is torch.float32"),
+        ("fp8", {"device": "meta"}, "device is meta"),
+        ("fp8", {"device": "cuda", "device_map": "auto"}, "device_map places the model too"),
+        ("fp8", {"quantization_config": GPTQ}, "quantization_config was given"),
+        ("dense", {"format": "int3"}, "format is 'int3'"),
+        ("dense", {"format": "mxfp4", "group_size": 64}, "group_size is 64"),
+        ("dense", {"format": "int4", "fp8_activations": True}, "fp8_activations is True"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_pretrained(tmp_path / folder, **options)
+
+
+def test_a_device_map(tmp_path):
+    _, twin = export(tmp_path, tiny("mixtral"), "awq")
+    assert_like_twin(load(tmp_path, device_map="auto", max_memory={"cpu": "200KB"}), twin)
+    places = {"model": "cpu", "lm_head": "disk"}
+    assert_like_twin(from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "disk"), twin)
+    with pytest.raises(ValueError, match=r"device_map offloads model\.layers\.0\.\S+ to the disk"):
+        from_pretrained(tmp_path, device_map={"model": "disk", "lm_head": "cpu"}, offload_folder=tmp_path / "disk")
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "fp8_row", "int4"])
+def test_transformers_alone_never_takes_codes_for_weights(tmp_path, monkeypatch, format):
+    model = convert(tiny("llama"), format=format)
+    model.save_pretrained(tmp_path)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same_state(plain, model)
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "nvkern")
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_newer_version_is_refused(tmp_path):
+    convert(tiny("llama")).save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    assert (saved["quant_method"], saved["version"]) == ("nvkern", 1)
+    edit_config(tmp_path, quantization_config=saved | {"version": 2})
+    with pytest.raises(ValueError, match="version is 2; nvkern reads up to 1, so upgrade it"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_neox", "deepseek_v4"])
+def test_what_the_first_release_saved(tmp_path, family):
+    """It had MXFP8 layers and dense experts, under the names of the model's own files, and no config of its own."""
+    model = convert(tiny(family), lambda layer, name: not name.endswith("experts"))
+    del model.hf_quantizer
+    model.generation_config.eos_token_id = [2, 7]
+    model.save_pretrained(tmp_path)
+    for loaded in load(tmp_path), load_checkpoint(on_meta(model), tmp_path):
+        assert_same_state(loaded, model)
+        assert loaded.generation_config.eos_token_id == [2, 7]
+
+
+def test_a_copy_or_a_pickle_saves_too(tmp_path):
+    export(tmp_path, tiny("llama"), "ct mxfp8")
+    model = load(tmp_path)
+    torch.save(model, file := io.BytesIO())
+    assert b"nvkern.torch." not in pickle.dumps(model)
+    for other in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert_round_trip(other, tmp_path / "saved")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "case", "chosen"),
+    [
+        ("llama", "gptq ordered", PROJECTIONS),
+        ("qwen3_moe", "awq", PROJECTIONS),
+        ("mixtral", "fp8 blocks, e8m0", PROJECTIONS),
+        ("gpt_oss", "gpt-oss", r"experts\.\w+_proj$"),
+    ],
+)
+def test_onto_the_gpu(tmp_path, family, case, chosen):
+    _, twin = export(tmp_path, tiny(family), case, chosen)
+    model = load(tmp_path, device="cuda")
+    assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"cuda"}
+    assert_like_twin(model, twin)
+    assert_round_trip(model, tmp_path / "saved", device_map="cuda")
+
+
+@pytest.mark.gpu
+def test_the_peak_of_gpu_memory(tmp_path):
+    dense = tiny("mixtral", num_hidden_layers=8, hidden_size=256, intermediate_size=512)
+    dense.save_pretrained(tmp_path)
+    torch.cuda.reset_peak_memory_stats()
+    model = load(tmp_path, format="uint4", device="cuda")
+    one_layer = sum(each.nbytes for each in dense.model.layers[0].parameters())
+    assert torch.cuda.max_memory_allocated() <= torch.cuda.memory_allocated() + one_layer
+    assert_same_state(model, convert(dense, format="uint4"))
