@@ -1,8 +1,8 @@
-"""What MXFP8 weights cost a real language model: its perplexity against bf16, and a sample of its text.
+"""What each weight format costs a real language model: its perplexity, and how far its predictions move from bf16's.
 
-    python -m tools.models.quality [--model NAME_OR_FOLDER] [--device cpu]
+python -m tools.models.quality [--model NAME_OR_FOLDER] [--device cpu] [--formats int4 mxfp8] [--group-size 64]
 
-It fails if the perplexity over all the texts rises by more than 3%.
+It fails if an 8-bit format raises the perplexity by more than 3%.
 """
 
 import argparse
@@ -14,29 +14,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nvkern.torch
+from nvkern.weights.formats import FORMATS
 from tools.models.texts import TEXTS
 
 LARGEST_RISE = 0.03
 
 
-def losses(model: Any, tokenizer: Any) -> dict[str, torch.Tensor]:
-    """For each text, minus the log probability of every token but the first."""
-    results = {}
-    for name, text in TEXTS.items():
-        ids = tokenizer(text, return_tensors="pt").input_ids.to(model.device)
-        results[name] = torch.nn.functional.cross_entropy(
-            model(ids).logits[0, :-1].float(), ids[0, 1:], reduction="none"
-        )
-    return results | {"all": torch.cat(list(results.values()))}
-
-
-def sample(model: Any, tokenizer: Any, prompt: str, tokens: int) -> str:
-    if tokenizer.chat_template:
-        turns = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    inputs = tokenizer(prompt, return_tensors="pt", add_special_tokens=not tokenizer.chat_template).to(model.device)
-    generated = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
-    return tokenizer.decode(generated[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+def predictions(model: Any, texts: list[torch.Tensor]) -> torch.Tensor:
+    """The log probabilities that it gives for every token but each text's first."""
+    return torch.cat([model(ids[None].to(model.device)).logits[0, :-1].float().log_softmax(-1).cpu() for ids in texts])
 
 
 @torch.no_grad()
@@ -44,26 +30,35 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a local folder")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--prompt", default="Why is the sky blue? Answer in one sentence.")
-    parser.add_argument("--tokens", type=int, default=40, help="the most to generate")
+    parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
+    parser.add_argument("--group-size", type=int, default=128, help="for int4 and uint4")
     arguments = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(arguments.device)
-    before = losses(model, tokenizer)
-    print(f"bf16:  {sample(model, tokenizer, arguments.prompt, arguments.tokens)}", flush=True)
-    nvkern.torch.convert(model)
-    after = losses(model, tokenizer)
-    print(f"MXFP8: {sample(model, tokenizer, arguments.prompt, arguments.tokens)}")
+    texts = [tokenizer(text, return_tensors="pt").input_ids[0] for text in TEXTS.values()]
+    targets = torch.cat([ids[1:] for ids in texts])
+    print(f"{arguments.model} on {arguments.device}, over {len(targets)} tokens\n")
+    print("| Format | MB | Perplexity | Change | KL from bf16 |\n|---|---|---|---|---|")
 
-    converted = sum(isinstance(module, nvkern.torch.Linear) for module in model.modules())
-    print(f"\n{converted} layers converted, on {arguments.device}. Perplexity:\n")
-    print("| text | tokens | bf16 | MXFP8 | change |\n|---|---|---|---|---|")
-    for name in before:
-        old, new = math.exp(before[name].mean()), math.exp(after[name].mean())
-        print(f"| {name} | {len(before[name])} | {old:.3f} | {new:.3f} | {new / old - 1:+.2%} |")
-    if not math.exp(after["all"].mean() - before["all"].mean()) <= 1 + LARGEST_RISE:
-        sys.exit(f"the perplexity rose by more than {LARGEST_RISE:.0%}")
+    def report(name: str, model: Any, found: torch.Tensor) -> float:
+        """Returns the rise in perplexity."""
+        old, new = (math.exp(torch.nn.functional.nll_loss(each, targets)) for each in (expected, found))
+        divergence = torch.nn.functional.kl_div(found, expected, reduction="batchmean", log_target=True)
+        megabytes = sum(each.nbytes for each in model.parameters()) / 1e6
+        print(f"| {name} | {megabytes:.0f} | {new:.2f} | {new / old - 1:+.1%} | {divergence:.4f} |", flush=True)
+        return new / old - 1
+
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16).to(arguments.device)
+    expected, failed = predictions(model, texts), []
+    report("bf16", model, expected)
+    for format in arguments.formats:
+        group_size = arguments.group_size if FORMATS[format].has_groups else None
+        options = {"format": format, "group_size": group_size, "device": arguments.device, "dtype": torch.bfloat16}
+        model = nvkern.torch.from_pretrained(arguments.model, **options)
+        rise = report(f"`{format}`" + f", groups of {group_size}" * bool(group_size), model, predictions(model, texts))
+        failed += [format] if FORMATS[format].per_byte == 1 and not rise <= LARGEST_RISE else []
+    if failed:
+        sys.exit(f"the perplexity rose by more than {LARGEST_RISE:.0%} in {', '.join(failed)}")
 
 
 if __name__ == "__main__":
