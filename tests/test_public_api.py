@@ -81,6 +81,8 @@ TORCH_SIGNATURES = {
     "group_size=None, activation='swiglu', clamp_limit=None, fp8_activations=False, first_expert=0",
     "PackedTensor": "source, requires_grad=False",
     "convert": "model, filter=None, *, format='mxfp8', group_size=None, fp8_activations=False, progress=True",
+    "fuse": "model",
+    "warm_up": "model",
     "from_pretrained": "name_or_folder, *, format=None, group_size=None, fp8_activations=None, device='cpu', "
     "progress=True, **kwargs",
     "load_checkpoint": "model, path, *, device='cpu', strict=True, progress=True",

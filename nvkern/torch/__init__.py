@@ -6,10 +6,12 @@ from nvkern.torch.checkpoints.loading import load_checkpoint
 from nvkern.torch.checkpoints.pretrained import _quantizer, from_pretrained
 from nvkern.torch.conversion import convert
 from nvkern.torch.experts import Experts
+from nvkern.torch.fusion import fuse
 from nvkern.torch.linear import Linear
 from nvkern.torch.packed_tensor import PackedTensor
+from nvkern.torch.warmup import warm_up
 
-__all__ = ["Experts", "Linear", "PackedTensor", "convert", "from_pretrained", "load_checkpoint"]
+__all__ = ["Experts", "Linear", "PackedTensor", "convert", "from_pretrained", "fuse", "load_checkpoint", "warm_up"]
 
 custom_ops.register()
 migrations.name_for_pickles(__name__)

@@ -16,8 +16,10 @@ from nvkern.torch.checkpoints.plain import Plain
 from nvkern.torch.checkpoints.pretrained import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, entries_of
 from nvkern.torch.experts import Experts
+from nvkern.torch.fusion import fuse
 from nvkern.torch.layer import PackedLayer
 from nvkern.torch.linear import Linear
+from nvkern.torch.sources import require_module
 from nvkern.weights.description import STRIP_ROWS
 
 log = logging.getLogger("nvkern")
@@ -57,6 +59,8 @@ def convert(
         replace(model, names, layer)
         _filled(layer, state)
         del state
+    if chosen:
+        fuse(model)
     prepare_for_saving(model)
     summary = f"converted {len(chosen)} layers to {format}: {decimal(before)} before, {decimal(_bytes(model))} after"
     if left:
@@ -111,11 +115,6 @@ def _routers(model: torch.nn.Module, chosen: Sequence[Sequence[str]]) -> list[st
         if own in ("gate", "router") and getattr(module, "out_features", 0) == counts.get(holder):
             found.append(name)
     return found
-
-
-def require_module(model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
 
 
 def places(model: torch.nn.Module) -> list[list[str]]:

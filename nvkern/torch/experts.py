@@ -123,9 +123,11 @@ class Experts(PackedLayer):
 
     def _run(self, x: Any, ids: Any, weights: Any, gate_up: PackedTensor, down: PackedTensor, *biases: Any) -> Any:
         is_rounded = self.fp8_activations and rounds(ids.numel(), FEWEST_TOKENS_AN_EXPERT * self.num_experts, x.device)
-        options = (*gate_up.options[:_OWN], *down.options[:_OWN], self.activation, is_rounded, self.first_expert)
         arrays = x, ids, weights, gate_up.packed, down.packed, *biases, None
-        return layer_call(MOE, arrays, options, (self.clamp_limit or math.inf,))
+        return layer_call(MOE, arrays, self._options(gate_up, down, is_rounded), (self.clamp_limit or math.inf,))
+
+    def _options(self, gate_up: PackedTensor, down: PackedTensor, is_rounded: bool) -> tuple:
+        return *gate_up.options[:_OWN], *down.options[:_OWN], self.activation, is_rounded, self.first_expert
 
     def extra_repr(self) -> str:
         sizes = ", ".join(

@@ -1,7 +1,6 @@
 """`nn.Linear` over a packed weight."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -27,7 +26,7 @@ class Linear(PackedLayer, torch.nn.Linear):
     """
 
     _NAMES: ClassVar = {"weight": "bias"}
-    _shared: "SharedInput | None" = None
+    _shared: Any = None  # the `SharedInput` of a layer whose weight was joined with others
     weight: PackedTensor
 
     def __init__(
@@ -121,48 +120,3 @@ class _Differentiable(torch.autograd.Function):
             refuse("a gradient")
         sums = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None
         return gradient @ weight.to(gradient.dtype) if of_x else None, None, sums, None
-
-
-def joint_arguments(layers: Sequence[Linear], x: torch.Tensor) -> tuple | None:
-    """Those of `product` for layers whose weights were joined, if one product can still stand for all of theirs."""
-    first, biases = layers[0]._parameters.get("weight"), []
-    for layer in layers:
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if not isinstance(weight, PackedTensor) or not weight.options or weight.packed is not first.packed:
-            return None
-        if layer.fp8_activations != layers[0].fp8_activations or wants_gradient(x, weight, bias):
-            return None
-        if bias is not None:
-            biases.append(bias)
-    if 0 < len(biases) < len(layers):
-        return None
-    if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
-        x = half(x, "Linear")
-    # Joined at each call, since anyone may write to a parameter or replace it.
-    return x, first, torch.cat(biases) if biases else None, layers[0].fp8_activations
-
-
-class SharedInput:
-    """While the module that has some joined layers runs, the first of them to be called computes for all."""
-
-    def __init__(self, widths: Sequence[int], may_stride: bool) -> None:
-        self.widths = tuple(widths)
-        self.may_stride = may_stride  # whether that module takes results whose rows lie apart
-        self.layers: Sequence[Linear] | None = None  # only while it runs
-        self.results: tuple[torch.Tensor, list] | None = None  # with their input
-
-    def take(self, layer: Linear, x: torch.Tensor) -> torch.Tensor | None:
-        """Each result is given out once. Another thread may replace the rest, which only costs a second product."""
-        layers, results = self.layers, self.results
-        if layers is None:
-            return None
-        for index, each in enumerate(layers):
-            if each is not layer:
-                continue
-            if results is None or results[0] is not x or results[1][index] is None:
-                if (arguments := joint_arguments(layers, x)) is None:
-                    return None
-                results = self.results = x, list(product(*arguments).split_with_sizes(self.widths, -1))
-            result, results[1][index] = results[1][index], None
-            return result if self.may_stride else result.contiguous()
-        return None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -286,7 +287,11 @@ def join(parts: Sequence[PackedTensor]) -> bool:
     def facts(part: PackedTensor) -> tuple:
         return dataclasses.replace(part.description, n=1, by_rows=False), part.device
 
-    if any(facts(part) != facts(first) or part.is_joined or not part.has_values for part in parts):
+    starts = [0, *itertools.accumulate(part.description.n for part in parts)]
+    places = [(id(part.packed), part.form.first_row) for part in parts]
+    if first.form.whole and first.form.whole.n == starts[-1] and places == [(places[0][0], at) for at in starts[:-1]]:
+        return True
+    if any(facts(part) != facts(first) or not part.has_values for part in parts) or len(set(places)) < len(parts):
         return False
     if any(part.description.n % max(first.description.block_rows, STRIP_ROWS) for part in parts):
         return False
@@ -294,10 +299,9 @@ def join(parts: Sequence[PackedTensor]) -> bool:
     if first.description.has_order and not all(torch.equal(each.order, values[0].order) for each in values):
         return False
     values = [Plain.join(values, ROWS)]  # which frees the parts' copies
-    whole, first_row = values[0].pack(), 0
-    for part in parts:
-        part.become(whole._buffer, part.form._replace(whole=whole._description, first_row=first_row))
-        first_row += part.description.n
+    whole = values[0].pack()
+    for part, start in zip(parts, starts, strict=False):
+        part.become(whole._buffer, part.form._replace(whole=whole._description, first_row=start))
     return True
 
 

@@ -28,6 +28,11 @@ class ExpertsForm(NamedTuple):
         return torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) if self.is_interleaved else tensor
 
 
+def require_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
 def is_conv1d(module: torch.nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is `[K, N]`."""
     return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))

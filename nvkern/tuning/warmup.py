@@ -77,7 +77,7 @@ def _programs_at(signature: Signature, target: Gpu, counts: Sequence[int]) -> se
     return found
 
 
-def _sweep(sweeps: Iterable[tuple[Signature, Gpu, Sequence[int]]], jobs: int | None) -> set[Program]:
+def sweep(sweeps: Iterable[tuple[Signature, Gpu, Sequence[int]]], jobs: int | None) -> set[Program]:
     """What each call needs on its GPU, as it is and at each of its token counts."""
     programs: set[Program] = set()
     tasks: dict[tuple, None] = {}
@@ -100,7 +100,7 @@ def programs_of_calls(chosen: Sequence[Call], archs: Sequence[str], jobs: int | 
     signatures = dict.fromkeys(each for call in chosen for each in _with_any_scalars(call.signature))
     # Any call may come to need a copy: the strides of one token do not show how several will lie.
     copies = {compiler.program_of(STRIDED_COPY, target) for target in targets}
-    return copies | _sweep(((signature, target, TOKEN_COUNTS) for signature in signatures for target in targets), jobs)
+    return copies | sweep(((signature, target, TOKEN_COUNTS) for signature in signatures for target in targets), jobs)
 
 
 def programs_of_ops(
@@ -119,7 +119,7 @@ def programs_of_ops(
         for target in targets
         for each in variants_of(op, target, format)
     }
-    return defaults | _sweep(sweeps, jobs)
+    return defaults | sweep(sweeps, jobs)
 
 
 def compile_all(programs: set[Program], jobs: int | None) -> int:

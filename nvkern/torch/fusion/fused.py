@@ -1,0 +1,77 @@
+"""How a module gets another `forward`: it becomes an instance of a subclass of its class, with the same name.
+
+transformers finds modules by class and by name. A `forward` on the instance would be a cycle, which keeps the weights
+of a deleted model until the next garbage collection.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+
+
+class Fused(torch.nn.Module):
+    """A subclass's `forward` falls back on `super().forward`, which is the module's own."""
+
+    restore: ClassVar[Callable]  # what fuses a module that comes out of a pickle
+    _original: ClassVar[type]
+    _fusion: Any  # what the subclass found out about the module
+
+    @classmethod
+    def adopt(cls, module: torch.nn.Module, fusion: Any = None) -> bool:
+        classes: tuple[Any, Any] = cls, type(module)
+        module.__class__ = _subclass(*classes)
+        module._fusion = fusion
+        return True
+
+    def unfuse(self) -> None:
+        if self._original in type(self).__bases__:  # unless another library has since made a subclass of its own
+            del self._fusion
+            self.__class__ = self._original
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        module = memo[id(self)] = object.__new__(type(self))
+        module.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return module
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        """A pickle holds the module as it was."""
+        return Fused.restore, (stand_in(self),)
+
+
+@functools.cache
+def _subclass(fused: type, original: type) -> type:
+    return type(original.__name__, (fused, original), {"_original": original, "__module__": original.__module__})
+
+
+def stand_in(module: torch.nn.Module, **tensors: torch.Tensor) -> Any:
+    """A shallow copy, not fused, in which these parameters or buffers are replaced."""
+    made: Any = object.__new__(module._original if isinstance(module, Fused) else type(module))
+    vars(made).update({name: each for name, each in vars(module).items() if name != "_fusion"})
+    for kind in "_parameters", "_buffers":
+        vars(made)[kind] = {name: tensors.get(name, each) for name, each in vars(module)[kind].items()}
+    return made
+
+
+def is_plain(*tensors: Any) -> bool:
+    """Whether an op can take them as they are, with no gradient to pass on and no autocast to obey."""
+    for each in tensors:
+        if each is not None and (each.is_meta or (each.requires_grad and torch.is_grad_enabled())):
+            return False
+    return not torch._C._is_any_autocast_enabled()
+
+
+def is_of_transformers(module: torch.nn.Module) -> bool:
+    """Whether its `forward` is that of one of transformers' own models, and its tensors are ordinary ones."""
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    tensors = (*module.parameters(False), *module.buffers(False))
+    return home.startswith("transformers.models.") and all(
+        type(each) in (torch.Tensor, torch.nn.Parameter) for each in tensors
+    )
+
+
+def drawn(seed: int, *shape: int) -> torch.Tensor:
+    """Normal values for a trial on the host. They leave the caller's random numbers alone."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32, device="cpu")

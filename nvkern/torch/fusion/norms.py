@@ -1,0 +1,25 @@
+"""The RMSNorm that most of transformers' models write out in eight launches, in two. Its roundings are the same."""
+
+import torch
+
+from nvkern.torch.fusion import reading
+from nvkern.torch.fusion.fused import Fused
+
+_WIDE = "x.to(torch.float32)"
+_NORMED = f"{_WIDE} * torch.rsqrt({_WIDE}.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)"
+
+
+class RmsNorm(Fused):
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        x = hidden_states
+        # Only CUDA has the one kernel, and a compiler fuses the steps with their neighbours.
+        if torch.compiler.is_compiling() or not x.is_cuda or x.dtype is torch.float64 or torch.is_autocast_enabled():
+            return super().forward(x)
+        return self.weight * torch.rms_norm(x, x.shape[-1:], None, self.variance_epsilon)
+
+
+def fuse(module: torch.nn.Module) -> bool:
+    if "variance_epsilon" not in vars(module) or not reading.takes_one_argument(forward := type(module).forward):
+        return False
+    is_known = reading.formula(forward) == f"self.weight * ({_NORMED}).to(x.dtype)"
+    return is_known and "hidden_states" in forward.__code__.co_varnames[1:2] and RmsNorm.adopt(module)

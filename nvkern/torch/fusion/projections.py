@@ -1,0 +1,203 @@
+"""Layers that share an input as one product, and a gated MLP's activation inside it."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from nvkern.torch.fusion import reading
+from nvkern.torch.fusion.fused import Fused
+from nvkern.torch.layer import half, wants_gradient
+from nvkern.torch.linear import NO_LIMIT, Linear, product
+from nvkern.torch.packed_tensor import PackedTensor, join
+from nvkern.torch.sources import gate_of, has_hooks
+from nvkern.weights.description import STRIP_ROWS
+
+_ACT, _LIMIT = r"(?P<act>[\w.]+)", r"self\.(?P<limit>\w+)"
+_GATES_AND_UPS = (
+    (rf"{_ACT}\(self\.(?P<gate>\w+)\(x\)\)", r"self\.(?P<up>\w+)\(x\)"),
+    (
+        rf"{_ACT}\(self\.(?P<gate>\w+)\(x\)\.clamp\(max={_LIMIT}\)\)",
+        r"self\.(?P<up>\w+)\(x\)\.clamp\(min=-self\.(?P<low>\w+), max=self\.(?P<high>\w+)\)",
+    ),
+    (
+        rf"{_ACT}\(self\.(?P<gate>\w+)\(x\)\.chunk\(2, dim=-1\)\[0\]\)",
+        r"self\.(?P<both>\w+)\(x\)\.chunk\(2, dim=-1\)\[1\]",
+    ),
+)
+_GATED_MLPS = [
+    re.compile(rf"self\.(?P<down>\w+)\({one} \* {other}\)")
+    for pair in _GATES_AND_UPS
+    for one, other in itertools.permutations(pair)
+]
+
+
+def joint_arguments(layers: Sequence[Linear], x: torch.Tensor) -> tuple[Any, Any, Any, bool] | None:
+    """Those of `product` for layers whose weights were joined, if one product can still stand for all of theirs."""
+    first, may_round, biases = layers[0]._parameters.get("weight"), layers[0].fp8_activations, []
+    for layer in layers:
+        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+        if not isinstance(weight, PackedTensor) or not weight.options or weight.packed is not first.packed:
+            return None
+        if layer.fp8_activations != may_round or (torch.is_grad_enabled() and wants_gradient(x, weight, bias)):
+            return None
+        if bias is not None:
+            biases.append(bias)
+    if 0 < len(biases) < len(layers):
+        return None
+    if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
+        x = half(x, "Linear")
+    # They are joined at each call, since anyone may write to a parameter or replace it.
+    return x, first, torch.cat(biases) if biases[1:] else biases[0] if biases else None, may_round
+
+
+class SharedInput:
+    """While the module that has some joined layers runs, the first of them to be called computes for all.
+
+    At other times each computes for itself, since nothing tells whether an input has changed since the last call.
+    """
+
+    def __init__(self, widths: Sequence[int], may_stride: bool) -> None:
+        self.widths = tuple(widths)
+        self.may_stride = may_stride  # whether that module takes results whose rows lie apart
+        self.layers: Sequence[Linear] | None = None  # only while it runs, or they would be in a cycle
+        self.results: tuple[torch.Tensor, list] | None = None  # with their input
+
+    def take(self, layer: Linear, x: torch.Tensor) -> torch.Tensor | None:
+        """Each result is given out once. Another thread may replace the rest, which only costs a second product."""
+        layers, results = self.layers, self.results
+        for index, each in enumerate(layers or ()):
+            if each is not layer:
+                continue
+            if results is None or results[0] is not x or results[1][index] is None:
+                if (arguments := joint_arguments(layers or (), x)) is None:
+                    return None
+                results = self.results = x, list(product(*arguments).split_with_sizes(self.widths, -1))
+            result, results[1][index] = results[1][index], None
+            return result if self.may_stride else result.contiguous()
+        return None
+
+
+class Gated(NamedTuple):
+    children: tuple[tuple[str, torch.nn.Module], ...]  # those that the one product stands for
+    layers: tuple[Linear, ...]
+    down: str
+    activation: str
+    limit: str | None  # the attribute that has it
+
+
+class Projections(NamedTuple):
+    groups: tuple[tuple[SharedInput, tuple[Linear, ...]], ...]
+    gated: Gated | None = None
+
+
+class SharesInputs(Fused):
+    _fusion: Projections
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        groups = self._fusion.groups
+        for shared, layers in groups:
+            shared.layers = layers
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            for shared, _ in groups:
+                shared.layers = shared.results = None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A buffer that several layers share moves once."""
+        moved: dict[int, tuple] = {}
+
+        def once(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.dtype is not torch.uint8:
+                return fn(tensor)
+            if id(tensor) not in moved:
+                moved[id(tensor)] = tensor, fn(tensor)
+            return moved[id(tensor)][1]
+
+        return super()._apply(once, recurse)
+
+
+class GatedMlp(SharesInputs):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        gated, modules = self._fusion.gated, self._modules
+        assert gated
+        for name, child in gated.children:
+            if modules[name] is not child or has_hooks(child):  # an adapter has wrapped it, or someone is watching
+                return super().forward(*args, **kwargs)
+        if len(args) != 1 or kwargs or (arguments := joint_arguments(gated.layers, args[0])) is None:
+            return super().forward(*args, **kwargs)
+        limit = NO_LIMIT if gated.limit is None else (float(getattr(self, gated.limit)),)
+        return modules[gated.down](product(*arguments, gated.activation, limit))
+
+
+def fuse(module: torch.nn.Module) -> bool:
+    layers = {
+        name: child
+        for name, child in module._modules.items()
+        if type(child) is Linear and not has_hooks(child) and isinstance(child._parameters.get("weight"), PackedTensor)
+    }
+    if not layers:
+        return False
+    if gated := _gated(module, layers):
+        if len(gated.layers) == 1:
+            return GatedMlp.adopt(module, Projections((), gated))
+        if group := _joined(gated.layers, may_stride=False):
+            return GatedMlp.adopt(module, Projections((group,), gated))
+        return False
+    forward, groups = type(module).forward, []
+    found = [use for use in reading.uses(forward) if use.child in layers]
+    for argument in dict.fromkeys(use.argument for use in found):
+        uses = [use for use in found if use.argument == argument]
+        if len(uses) > 1 and reading.sees_one_value(forward, uses):
+            groups.append(_joined([layers[use.child] for use in uses], all(use.only_splits_rows for use in uses)))
+    return any(groups) and SharesInputs.adopt(module, Projections(tuple(filter(None, groups))))
+
+
+def _joined(layers: Sequence[Linear], may_stride: bool) -> tuple[SharedInput, tuple[Linear, ...]] | None:
+    if len({(layer.fp8_activations, layer.bias is None) for layer in layers}) > 1:
+        return None
+    if not join([layer.weight for layer in layers]):
+        return None
+    shared = SharedInput([layer.out_features for layer in layers], may_stride)
+    for layer in layers:
+        layer._shared = shared
+    return shared, tuple(layers)
+
+
+def _gated(module: torch.nn.Module, layers: dict[str, Linear]) -> Gated | None:
+    forward = type(module).forward
+    match = next(filter(None, (each.fullmatch(reading.formula(forward)) for each in _GATED_MLPS)), None)
+    if match is None or not reading.takes_one_argument(forward):
+        return None
+    found = match.groupdict()
+    names, limit = [found[each] for each in ("gate", "up") if each in found], found.get("limit")
+    if found.get("both", found["gate"]) != found["gate"] or not found.get("low") == found.get("high") == limit:
+        return None
+    if not set(names) <= layers.keys() or found["down"] not in module._modules:
+        return None
+    widths = [layers[name].out_features for name in names]
+    if (
+        widths[0] != widths[-1]
+        or sum(widths) % (2 * STRIP_ROWS)
+        or (len(names) == 1 and layers[names[0]].weight.is_joined)
+    ):
+        return None
+    if limit and not (isinstance(value := getattr(module, limit, None), int | float) and value > 0):
+        return None
+
+    root, *path = found["act"].split(".")
+    act: Any = module if root == "self" else forward.__globals__.get(root)
+    act = functools.reduce(lambda owner, name: getattr(owner, name, None), path, act)
+    is_module = isinstance(act, torch.nn.Module)
+    if is_module and (len(path) != 1 or root != "self" or has_hooks(act) or act.state_dict()):
+        return None
+    if not is_module and not getattr(act, "__module__", "").startswith("torch."):
+        return None
+    if (gate := gate_of(lambda gate, up: act(gate) * up, [None])) is None:
+        return None
+    children = tuple((name, module._modules[name]) for name in (*names, *path * is_module))
+    return Gated(children, tuple(layers[name] for name in names), found["down"], gate.activation, limit)
