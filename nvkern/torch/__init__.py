@@ -3,7 +3,7 @@
 from nvkern import migrations
 from nvkern.torch import custom_ops
 from nvkern.torch.checkpoints.loading import load_checkpoint
-from nvkern.torch.checkpoints.pretrained import _quantizer, from_pretrained
+from nvkern.torch.checkpoints.pretrained import from_pretrained
 from nvkern.torch.conversion import convert
 from nvkern.torch.experts import Experts
 from nvkern.torch.fusion import fuse
@@ -15,4 +15,3 @@ __all__ = ["Experts", "Linear", "PackedTensor", "convert", "from_pretrained", "f
 
 custom_ops.register()
 migrations.name_for_pickles(__name__)
-_quantizer.__module__ = __name__

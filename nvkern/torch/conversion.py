@@ -12,8 +12,8 @@ from rich.filesize import decimal
 from rich.progress import track
 
 from nvkern.torch import sources
+from nvkern.torch.checkpoints import prepare_for_saving
 from nvkern.torch.checkpoints.plain import Plain
-from nvkern.torch.checkpoints.pretrained import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, entries_of
 from nvkern.torch.experts import Experts
 from nvkern.torch.fusion import fuse
@@ -49,6 +49,7 @@ def convert(
     # This checks the options. A group may be a whole row, of the layers that have such rows.
     row = group_size if isinstance(group_size, int) and group_size > 0 and group_size % 32 == 0 else 128
     Linear(row, 1, device="meta", **options)
+    prepare_for_saving()
     chosen, left = survey(model, format, group_size, filter)
     if chosen == [[""]]:
         return _filled(*_quantized(model, options))
@@ -61,7 +62,6 @@ def convert(
         del state
     if chosen:
         fuse(model)
-    prepare_for_saving(model)
     summary = f"converted {len(chosen)} layers to {format}: {decimal(before)} before, {decimal(_bytes(model))} after"
     if left:
         report("were not converted", left, summary + "; ")

@@ -8,6 +8,7 @@ import torch
 
 from nvkern.core import checks
 from nvkern.migrations import TORCH_LAYER
+from nvkern.torch.checkpoints import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, ORDER, Entries, fault_of, misfit, on_meta, plain_of
 from nvkern.torch.offload import PackingMap
 from nvkern.torch.packed_tensor import PackedTensor, fence, refuse
@@ -110,6 +111,7 @@ class PackedLayer(torch.nn.Module):
             raise ValueError(
                 f"the pickled layer has format version {version}; expected {TORCH_LAYER.version}, so upgrade nvkern"
             )
+        prepare_for_saving()
         state = TORCH_LAYER.upgraded(state, version)
         super().__setstate__(state["module"] | {"_arrived": {}})
         for name, bias_name in self._NAMES.items():

@@ -190,7 +190,7 @@ def test_tensors_that_mean_nothing_or_too_much(tmp_path):
     write(tmp_path, tensors | harmless)
     assert_like_twin(load(tmp_path), twin)
     assert_like_twin(load_checkpoint(on_meta(twin), tmp_path), twin)
-    for name in f"{EXPERTS}.3.up_proj.bias", f"{LAYER}.self_attn.o_proj.pre_quant_scale":
+    for name in f"{EXPERTS}.3.up_proj.bias", f"{LAYER}.self_attn.o_proj.pre_quant_scale", f"{LAYER}.mlp.scales":
         write(tmp_path, tensors | {name: torch.ones(64)})
         with pytest.raises(ValueError, match=name):
             from_pretrained(tmp_path)
@@ -306,13 +306,23 @@ def test_a_device_map(tmp_path):
 
 @pytest.mark.parametrize("format", ["mxfp8", "fp8_row", "int4"])
 def test_transformers_alone_never_takes_codes_for_weights(tmp_path, monkeypatch, format):
-    model = convert(tiny("llama"), format=format)
+    model = tiny("llama")
+    convert(model.model.layers[0].mlp, format=format)  # a part, which does not know its whole
     model.save_pretrained(tmp_path)
     plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_state(plain, model)
     monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "nvkern")
     with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_a_model_without_packed_layers_is_saved_as_ever(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    load(tmp_path).save_pretrained(tmp_path / "again")
+    assert "quantization_config" not in (tmp_path / "again" / "config.json").read_text()
+    assert (
+        load_file(tmp_path / "again" / "model.safetensors").keys() == load_file(tmp_path / "model.safetensors").keys()
+    )
 
 
 def test_a_newer_version_is_refused(tmp_path):
@@ -328,7 +338,7 @@ def test_a_newer_version_is_refused(tmp_path):
 def test_what_the_first_release_saved(tmp_path, family):
     """It had MXFP8 layers and dense experts, under the names of the model's own files, and no config of its own."""
     model = convert(tiny(family), lambda layer, name: not name.endswith("experts"))
-    del model.hf_quantizer
+    model.hf_quantizer = None
     model.generation_config.eos_token_id = [2, 7]
     model.save_pretrained(tmp_path)
     for loaded in load(tmp_path), load_checkpoint(on_meta(model), tmp_path):

@@ -93,6 +93,7 @@ class Source:
             if len({each.shape for each in self.parts[pattern].values()}) > 1:
                 raise ValueError(f"the tensors of {self.name} named {pattern} differ in shape")
 
+    @functools.cached_property
     def on_meta(self) -> torch.Tensor:
         """With the shape and dtype of `dense`."""
         return self._converted(lambda each: torch.empty(each.shape, dtype=getattr(each, "dtype", None), device="meta"))

@@ -42,7 +42,7 @@ def checked(source: Source, module: torch.nn.Module, attribute: str) -> Source:
     if source.is_whole and is_transposed(module):
         shape = *shape[:-2], shape[-1], shape[-2]
     source.require_experts(shape[0])
-    if fault := misfit(source.keys[0], source.on_meta(), shape, (*FLOAT_TYPES, torch.float64)):
+    if fault := misfit(source.keys[0], source.on_meta, shape, (*FLOAT_TYPES, torch.float64)):
         raise ValueError(fault)
     return source
 

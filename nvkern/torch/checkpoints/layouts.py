@@ -246,7 +246,7 @@ def _ordered(
     if groups is None:
         return data, None
     in_turn = torch.arange(groups.shape[-1], device=groups.device) // group_size
-    if (groups == in_turn).all():
+    if (groups == in_turn).all() or (groups == -1).all():  # as compressed-tensors marks one that is not set
         return data, None
     if data.ndim > 2:
         raise ValueError(f"{label} gives experts an activation order, which nvkern cannot run; use a file without one")

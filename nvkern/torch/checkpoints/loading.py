@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from nvkern.torch.checkpoints import files, layers
+from nvkern.torch.checkpoints import files, layers, prepare_for_saving
 from nvkern.torch.checkpoints.configs import read_config, source_of
 from nvkern.torch.checkpoints.contents import Contents, Source
 from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Rows, Tensors
-from nvkern.torch.checkpoints.pretrained import prepare_for_saving
 from nvkern.torch.conversion import places, replace, report, require_module, with_progress
 from nvkern.torch.entries import FLOAT_TYPES, entries_of, misfit
 from nvkern.torch.layer import PackedLayer
@@ -45,7 +44,7 @@ def load_checkpoint(
         settings := files.settings_beside(path, "generation_config.json")
     ):
         model.generation_config = type(model.generation_config).from_dict(settings)
-    prepare_for_saving(model)
+    prepare_for_saving()
     return model
 
 
@@ -138,7 +137,7 @@ class _Loading:
         for source in (sources[name] for name in present if not sources[name].quantised):
             source.require_experts(len(target) if target.ndim else 0)
             dtypes = _WIDE_FLOATS if target.dtype in _WIDE_FLOATS else (target.dtype,)
-            if fault := misfit(source.keys[0], source.on_meta(), tuple(target.shape), dtypes):
+            if fault := misfit(source.keys[0], source.on_meta, tuple(target.shape), dtypes):
                 raise ValueError(fault)
         self.steps.append(functools.partial(self._load_tensor, names, present))
 

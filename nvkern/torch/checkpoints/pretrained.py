@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +84,7 @@ def _check_arguments(format: Any, group_size: Any, fp8_activations: Any, device:
     for key in ("device_map", "distributed_config", "tp_plan"):
         if device.type != "cpu" and kwargs.get(key) is not None:
             raise ValueError(f"device is {device}, but {key} places the model too; pass one of them")
+    torch.empty(0, device=device)  # a GPU that is not there fails before the download
     for key in ("quantization_config", "gguf_file"):
         if kwargs.get(key) is not None:
             raise ValueError(f"{key} was given, but nvkern is the quantizer; pass format= instead")
@@ -109,18 +109,3 @@ def _older_source(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
 
     path = cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
     return None if path is None else json.loads(Path(path).read_bytes())
-
-
-def _quantizer() -> Any:
-    """One that only saves. Pickles of models name this function."""
-    from nvkern.torch.checkpoints.quantizer import Config, Quantizer
-
-    return Quantizer(Config())
-
-
-def prepare_for_saving(model: torch.nn.Module) -> None:
-    """Make `save_pretrained` of each transformers model in it write what `from_pretrained` reads."""
-    model_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for module in model.modules():
-        if isinstance(module, model_class) and getattr(module, "hf_quantizer", None) is None:
-            module.hf_quantizer = _quantizer()

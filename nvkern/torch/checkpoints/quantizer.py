@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -19,8 +20,8 @@ from nvkern.torch.checkpoints import files, layers, saving, shards
 from nvkern.torch.checkpoints.configs import read_config
 from nvkern.torch.checkpoints.contents import Contents, Source
 from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Rows, Tensors
-from nvkern.torch.checkpoints.pretrained import _quantizer
 from nvkern.torch.conversion import places, replace, report, survey, with_progress
+from nvkern.torch.layer import PackedLayer
 from nvkern.weights.formats import FORMATS
 
 log = logging.getLogger("nvkern")
@@ -41,13 +42,10 @@ class Quantizer(HfQuantizer):
     is_trainable = True  # with adapters
     is_compileable = True
 
-    def __init__(self, quantization_config: Config | None = None, **kwargs: Any) -> None:
+    def __init__(self, quantization_config: Config, **kwargs: Any) -> None:
         # With pre_quantized, transformers 5.17 does not cast the dense tensors that it renames.
         super().__init__(quantization_config, pre_quantized=False)
         self._device_map: Any = None
-
-    def __reduce__(self) -> tuple:
-        return _quantizer, ()
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """It is called again once "auto" has become a map."""
@@ -88,9 +86,12 @@ class Quantizer(HfQuantizer):
         return param.element_size() if format is None else 1 / FORMATS[format].per_byte + 1 / 16
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """The arguments of this load must not reach a saved config."""
-        self.quantization_config = Config()
-        model.config.quantization_config = self.quantization_config.to_dict()
+        """Neither this object nor the arguments of this load may reach a pickle or a saved config."""
+        del model.hf_quantizer
+        model.config.quantization_config = Config().to_dict()
+        if not hasattr(model, "hf_quantizer"):  # it has no packed layer
+            model.is_quantized = False
+            del model.config.quantization_config, model.quantization_method
 
     def is_serializable(self, *args: Any) -> bool:
         return True
@@ -99,6 +100,21 @@ class Quantizer(HfQuantizer):
         state, model.config.quantization_config = saving.saved(model)
         model._weight_conversions = []  # its tensors keep the model's names
         return state, {}
+
+
+class _QuantizerIfPacked:
+    """`hf_quantizer`, which `save_pretrained` asks, of each model that has packed layers and no other quantizer.
+
+    It is on transformers' class because a user may convert any part of a model, and a part does not know its whole.
+    """
+
+    def __get__(self, model: torch.nn.Module | None, owner: type) -> Quantizer:
+        if model is None or not any(isinstance(each, PackedLayer) for each in model.modules()):
+            raise AttributeError("hf_quantizer")
+        return Quantizer(Config())
+
+
+PreTrainedModel.hf_quantizer = _QuantizerIfPacked()
 
 
 class _Relay:
@@ -217,6 +233,11 @@ class _Loading:
             return parts[-1] in BESIDE - {"bias"} or any(".".join(parts[:end]) in ours for end in range(len(parts)))
 
         info.unexpected_keys = {key for key in info.unexpected_keys if not is_ours(key)}
+        # AWQ divides the results of some activations by `scales`.
+        modules = dict(self.model.named_modules())
+        for owner, _, end in (key.rpartition(".") for key in sorted(info.unexpected_keys)):
+            if self._source and end in ("scales", "pre_quant_scale") and owner in modules:
+                raise ValueError(f"{owner}.{end} would change what its module computes, and nvkern does not apply it")
 
     def finish(self, device_map: Any) -> None:
         model = self.model
