@@ -10,7 +10,9 @@ import torch
 
 from nvkern.core import checks
 from nvkern.torch.checkpoints.configs import read_config, source_of
+from nvkern.torch.fusion import fuse
 from nvkern.torch.linear import Linear
+from nvkern.torch.warmup import warm_up
 
 _HUB_ARGUMENTS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
 
@@ -67,6 +69,8 @@ def from_pretrained(
     model = result[0] if kwargs.get("output_loading_info") else result
     if device.type != "cpu":
         model.to(device)
+    fuse(model)
+    warm_up(model)
     return result
 
 
