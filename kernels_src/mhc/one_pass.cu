@@ -188,7 +188,9 @@ DEVICE void project(const Params& params, Shared<Tile>& shared) {
     weights.multiply(tile.tokens, shared.sums[parity][threadIdx.x / 32]);
     bar_sync(1, THREADS);  // every warp has left this tile, written its sums, and read those of the previous tile
     own.store(shared.sums[parity], p.tokens - cursor.first_token());
-    if (threadIdx.x == 0) mbarrier_arrive(shared_address(&shared.projected[cursor.stage]));
+    // The bar_sync would let thread 0 release post_tile's stores for all, but racecheck follows only a writer's own
+    // arrival.
+    if (Tile::X || threadIdx.x == 0) mbarrier_arrive(shared_address(&shared.projected[cursor.stage]));
   }
 }
 
@@ -314,7 +316,7 @@ __global__ void __launch_bounds__(THREADS + 32 * COLLAPSERS, 1) mhc_one_pass(con
 
   if (threadIdx.x < p.stages) {
     mbarrier_init(shared_address(&shared.full[threadIdx.x]), 32);
-    mbarrier_init(shared_address(&shared.projected[threadIdx.x]), 1);
+    mbarrier_init(shared_address(&shared.projected[threadIdx.x]), POST ? THREADS : 1);
     fence_mbarrier_init();
   }
   if ((blockIdx.x + 1) * SPLIT_COLUMNS > p.projection.hidden) {  // columns past the end must multiply as zeros
