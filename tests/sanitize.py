@@ -1,6 +1,6 @@
 """Runs compute-sanitizer's memcheck, racecheck and synccheck over every kernel family and form, at ragged shapes.
 
-    python -m tests.sanitize [--every-kernel] [--tools memcheck] [-- options for compute-sanitizer]
+    python -m tests.sanitize [--every-kernel] [--only one_pass] [--tools memcheck] [-- options for compute-sanitizer]
 
 The launches are planned and compiled here. sanitized_launches.py then makes them under each tool, in several processes.
 """
@@ -24,6 +24,7 @@ import nvkern
 from nvkern.core import dispatch, plan, preparation
 from nvkern.core.strided_copy import with_copies
 from nvkern.gemm import choice, sm80, sm90, sm90_choice, small, tiling
+from nvkern.ops.quant.quantized_formats import FORMATS, MICROSCALED
 from nvkern.runtime import compiler
 from nvkern.runtime.device import get_device
 from nvkern.runtime.parallel import compile_missing
@@ -52,6 +53,12 @@ def ragged_calls():
     calls.append(op_calls.quantize("mxfp8", (131, 70), swizzle=True))
     calls.append(op_calls.quantize("nvfp4", (3, 131, 70), swizzle=True))
     calls += [op_calls.quantize(f, (2, 5, 602), group_size=size) for f in ("int4", "uint4") for size in (32, 256)]
+    for format, rows in itertools.product(FORMATS, (72, 37)):  # only the first has aligned columns
+        calls.append(op_calls.quantize(format, (2, rows, 602), swizzle=format in MICROSCALED, by_columns=True))
+    for format, columns in itertools.product(("fp8_row", "int4", "uint4"), (2306, 30002)):  # the last in several rounds
+        whole = {"group_size": columns} if format != "fp8_row" else {}
+        calls.append(op_calls.quantize(format, (12, columns), gemm_cases.FP32, by_columns=True, **whole))
+    calls.append(op_calls.quantize("fp8_tensor", (72, 250), by_columns=True, align_rows=True, **op_calls.DELAYED))
     for index, (name, m) in enumerate(itertools.product(gemm_cases.FORMATS, GEMM_ROWS)):
         layout = "dense" if m == GEMM_ROWS[-1] else ("odd", "dense", "padded")[index // len(GEMM_ROWS) % 3]
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))
@@ -209,6 +216,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--every-kernel", action="store_true", help="each format with each tile; it takes longer")
+    parser.add_argument("--only", default="", metavar="PATTERN", help="the plans with a kernel whose name has it")
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 15), help="for all the tools")
     parser.add_argument("--seconds", type=float, default=90, help="the limit on the tools' time")
     parser.add_argument("--logs", type=Path, default=ROOT / "build/sanitize")
@@ -220,7 +228,12 @@ def main():
 
     calls, gpu = ragged_calls(), get_device(0).gpu
     native, portable = choose_runs(calls, gpu, args.every_kernel), choose_runs(calls, as_sm_80(gpu), args.every_kernel)
-    covering, more = native[0] + portable[0], native[1] + portable[1]
+    covering, more = (
+        [run for run in runs + others if any(re.search(args.only, each.variant.name) for each in run[2].launches)]
+        for runs, others in zip(native, portable, strict=True)
+    )
+    if not covering:
+        sys.exit(f"nothing was checked: no kernel's name has {args.only!r}")
     programs = {compiler.program_of(launch.variant, run[1]) for run in covering for launch in run[2].launches}
     if faults := list(filter(None, compile_missing(programs))):
         sys.exit(f"nothing was checked: {faults[0]}")

@@ -25,7 +25,7 @@ import numpy as np
 
 import nvkern
 from nvkern.core.plan import CONTIGUOUS
-from nvkern.ops.quant.quantized_formats import FORMATS
+from nvkern.ops.quant.quantized_formats import FORMATS, TENSOR_SCALED
 from nvkern.tuning import samples
 from tests.support import gemm_cases, mhc_cases, op_calls, weight_cases
 from tests.support.backends import BACKENDS, bits, sm_80_paths, why_no_gpu
@@ -154,11 +154,19 @@ def draw_swiglu(rng, seed):
 
 
 def draw_quantizer(rng, seed):
-    format, make = rng.choice(list(FORMATS)), rng.choice([op_calls.quantize, op_calls.quantize, op_calls.dequantize])
+    format, make = (
+        rng.choice([*FORMATS, "fp8_tensor"]),
+        rng.choice([op_calls.quantize, op_calls.quantize, op_calls.dequantize]),
+    )
     kind, stack = FORMATS[format], rng.choice([(), (), (rng.randint(1, 4),)])
     columns = size(rng, 4200, rng.choice([kind.per_byte, 16]))
     shape, swizzle = (*stack, size(rng, min(80_000 // columns, 600)), columns), kind.can_swizzle and rng.random() < 0.5
     more = {"group_size": rng.choice([32, 64, 128, 384, columns or None])} if kind.is_integer else {}
+    if make is op_calls.quantize:
+        more["by_columns"] = rng.random() < 0.3
+        more |= {"dtype": "float8_e5m2"} if kind.per_byte == 1 and rng.random() < 0.3 else {}
+        more |= {"scale": np.full((*stack, 1), 0.01, FP32)} if format in TENSOR_SCALED and rng.random() < 0.5 else {}
+        more |= {"return_amax": True} if format == "fp8_tensor" and rng.random() < 0.7 else {}
     return f"{make.__name__}-{format}", make(format, shape, rng.choice([BF16, FP16, FP32]), swizzle, seed, **more)
 
 

@@ -67,7 +67,10 @@ SIGNATURES = {
         "out=None, fallback=True, *, pdl=None, stream=None"
     ),
     "hc_head": f"hidden_states, hc_fn, hc_scale, hc_base, rms_norm_eps, hc_eps, *, {LAUNCH}",
-    "quantize": f"x, format, *, swizzle=False, group_size=None, {LAUNCH}",
+    "quantize": (
+        "x, format, *, swizzle=False, group_size=None, dtype=None, scale=None, return_amax=False, align_rows=False, "
+        + LAUNCH
+    ),
     "dequantize": f"data, scale, format, *, swizzle=False, group_size=None, {LAUNCH}",
     "swizzle_scales": f"scale, *, {LAUNCH}",
     "transposed": "array",

@@ -108,7 +108,7 @@ class Op:
     name: str
     arrays: tuple[str, ...]  # the first decides the framework of the results
     outputs: tuple[str, ...]
-    # Makes every check and gives the outputs' dense layouts. It must also work on torch's symbolic sizes.
+    # Makes every check and gives the outputs' layouts, dense or `padded`. It must also work on torch's symbolic sizes.
     infer: Callable[[Arguments], Sequence[Layout]]
     # Yields the candidate plans, the default first. Its arguments include `batch_invariant`, and the outputs, of which
     # some is not empty.

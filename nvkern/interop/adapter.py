@@ -11,6 +11,7 @@ DTYPES_BY_NAME = {str(dtype): dtype for dtype in DType}
 
 Guard = Callable[..., bool]
 NO_BACKWARD = "nvkern's ops are for inference and have no backward pass; detach their inputs or use torch.no_grad()"
+NO_PADDING = "align_rows needs NumPy, CuPy or torch arrays, which can have gaps between their rows; leave it out"
 
 Allocator = Callable[[], tuple[Any, int]]  # gives a new array and its address
 
@@ -48,6 +49,16 @@ class Adapter:
     def allocator(self, layout: Layout, device: int) -> Allocator:
         """Makes row-major arrays. It is called with the device current, and inside `using_stream` if that applies."""
         raise NotImplementedError
+
+    def sliced_allocator(self, layout: Layout, device: int) -> Allocator:
+        """For a layout that `is_padded`, in a framework that has views."""
+        whole = self.allocator(Layout.dense((*layout.shape[:-1], layout.strides[-2]), layout.dtype), device)
+
+        def allocate() -> tuple[Any, int]:
+            array, address = whole()
+            return array[..., : layout.shape[-1]], address
+
+        return allocate
 
     def current_stream(self, device: int) -> int:
         raise NotImplementedError

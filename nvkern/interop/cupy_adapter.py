@@ -25,6 +25,8 @@ class CupyAdapter(Adapter):
         return numpy_view(array.data.ptr, array, array.data.device_id, True)
 
     def allocator(self, layout: Layout, device: int) -> Allocator:
+        if layout.is_padded:
+            return self.sliced_allocator(layout, device)
         shape, dtype = layout.shape, layout.dtype.numpy
         storage = np.dtype(np.uint8) if dtype.itemsize == 1 else dtype
         needs_view, new = storage != dtype, cupy.ndarray

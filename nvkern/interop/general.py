@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nvkern.interop import dlpack
-from nvkern.interop.adapter import Adapter, Allocator
+from nvkern.interop.adapter import NO_PADDING, Adapter, Allocator
 from nvkern.interop.view import HOST, Layout, View
 from nvkern.runtime.device import get_device
 
@@ -129,6 +129,9 @@ class GeneralAdapter(Adapter):
         return array.view
 
     def allocator(self, layout: Layout, device: int) -> Allocator:
+        if layout.is_padded:
+            raise ValueError(NO_PADDING)
+
         def allocate() -> tuple[Buffer, int]:
             buffer = Buffer(layout, device)
             return buffer, buffer.view.address

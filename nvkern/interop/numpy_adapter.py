@@ -11,6 +11,9 @@ class NumpyAdapter(Adapter):
         return numpy_view(array.ctypes.data, array, HOST, array.flags.writeable)
 
     def allocator(self, layout: Layout, device: int) -> Allocator:
+        if layout.is_padded:
+            return self.sliced_allocator(layout, device)
+
         def allocate() -> tuple[np.ndarray, int]:
             array = np.empty(layout.shape, layout.dtype.numpy)
             return array, array.ctypes.data

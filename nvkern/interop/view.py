@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nvkern.core.formats import DType
+from nvkern.core.formats import DType, round_up
 
 HOST = -1  # in place of a GPU's index
 MAX_ALIGNMENT = 16
@@ -33,6 +33,16 @@ class Layout:
     @staticmethod
     def dense(shape: Sequence[int], dtype: DType) -> "Layout":
         return Layout(tuple(shape), row_major_strides(shape), dtype)
+
+    def padded(self, alignment_bytes: int) -> "Layout":
+        """Row-major, with a gap after each row, up to a multiple of this many bytes."""
+        pitch = round_up(self.shape[-1], alignment_bytes // self.dtype.itemsize)
+        return Layout(self.shape, row_major_strides((*self.shape[:-1], pitch)), self.dtype)
+
+    @property
+    def is_padded(self) -> bool:
+        """Of an op's result: whether it has such gaps."""
+        return len(self.shape) > 1 and self.strides[-2] != self.shape[-1]
 
     @property
     def size(self) -> int:

@@ -27,6 +27,8 @@ E4M3_LARGEST = FP8_LARGEST[DType.E4M3]
 E2M1_LARGEST = 6.0
 FLOAT32_LARGEST = np.finfo(np.float32).max
 SMALLEST_GLOBAL_SCALE = np.float32(2.0**-90)  # NVFP4's; its product with any block scale stays far from underflow
+LARGEST_GLOBAL_SCALE = np.float32(2.0**117)  # and has a normal inverse
+SMALLEST_GIVEN_SCALE = np.float32(2.0**-126)  # FP8's; its inverse is finite
 
 
 def _block_amax(values: np.ndarray, block: Block) -> np.ndarray:
@@ -41,17 +43,24 @@ def _finite_part(values: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(values), values, 0)
 
 
-def _encode_e4m3(values: np.ndarray) -> np.ndarray:
-    """Whatever is not finite becomes the byte 0x7F."""
-    return encode_fp8(np.where(np.isfinite(values), values, np.nan), DType.E4M3)
+def _encode_product(values: np.ndarray, factor: np.ndarray | np.float32, element: DType) -> np.ndarray:
+    """A product that overflows saturates. NaN, and a value that is itself infinite, become the byte 0x7F."""
+    product = np.where(np.isfinite(values), values, np.nan) * factor
+    codes = encode_fp8(product, element).view(np.uint8)
+    return np.where(np.isnan(product), np.uint8(0x7F), codes).view(element.numpy)
 
 
-def _fp8_multiplier(amax: np.ndarray, power_of_two: bool = False) -> np.ndarray:
-    multiplier = np.minimum(E4M3_LARGEST / np.where(amax == 0, E4M3_LARGEST, amax), FLOAT32_LARGEST)
+def _fp8_multiplier(amax: np.ndarray, element: DType, power_of_two: bool = False) -> np.ndarray:
+    largest = FP8_LARGEST[element]
+    multiplier = np.minimum(largest / np.where(amax == 0, largest, amax), FLOAT32_LARGEST)
     return multiplier / np.frexp(multiplier)[0] / 2 if power_of_two else multiplier
 
 
-def _tensor_amax(x: np.ndarray) -> np.ndarray:
+def _usable(given_scale: np.ndarray, least: np.float32, most: np.float32) -> np.ndarray:
+    return np.where((given_scale >= 0) & (given_scale <= most), np.maximum(given_scale, least), np.nan)
+
+
+def tensor_amax(x: np.ndarray) -> np.ndarray:
     """Of its finite values, as fp32 `[1]`."""
     amax = np.zeros(1, np.float32)
     for piece in pieces.tiles(*x.shape):
@@ -72,59 +81,71 @@ def by_pieces(
     return data, scales
 
 
-def fp8_blocks(values: np.ndarray, block: Block, power_of_two: bool = False) -> Quantised:
+def fp8_blocks(values: np.ndarray, block: Block, power_of_two: bool = False, element: DType = DType.E4M3) -> Quantised:
     """A scale that spans rows leaves NaN and infinity out of its maximum, so that one row cannot spoil another."""
     amax = _block_amax(values if block[0] == 1 else _finite_part(values), block)
-    multiplier = _fp8_multiplier(amax, power_of_two)
-    return _encode_e4m3(values * spread(multiplier, block, values.shape)), 1 / multiplier
+    multiplier = _fp8_multiplier(amax, element, power_of_two)
+    return _encode_product(values, spread(multiplier, block, values.shape), element), 1 / multiplier
 
 
 def _mx_blocks(values: np.ndarray, element: DType) -> Quantised:
     """The scale is the smallest power of two with which nothing clips. Returns it as e8m0 bytes."""
-    largest = E2M1_LARGEST if element is DType.FP4 else E4M3_LARGEST
+    largest = E2M1_LARGEST if element is DType.FP4 else FP8_LARGEST[element]
     exponent = np.ceil(np.log2(np.maximum(widen(_block_amax(values, (1, 32))) / largest, 2.0**-127)))
-    scaled = values * spread(np.exp2(-exponent).astype(np.float32), (1, 32), values.shape)
-    data = encode_fp4(scaled) if element is DType.FP4 else _encode_e4m3(scaled)
+    factor = spread(np.exp2(-exponent).astype(np.float32), (1, 32), values.shape)
+    data = encode_fp4(values * factor) if element is DType.FP4 else _encode_product(values, factor, element)
     return data, np.where(np.isnan(exponent), 255, exponent + 127).astype(np.uint8)
 
 
 def _nvfp4_blocks(values: np.ndarray, global_scale: np.ndarray) -> Quantised:
     amax = _block_amax(values, (1, 16))
-    scale = _encode_e4m3(np.where(amax == 0, 1, np.maximum(amax / (E2M1_LARGEST * global_scale), 2.0**-9)))
+    unit = E2M1_LARGEST * global_scale
+    wanted = np.clip(np.where(amax == 0, unit, amax) / unit, 2.0**-9, E4M3_LARGEST)
+    scale = _encode_product(wanted, np.float32(1), DType.E4M3)
     steps = spread(scale.astype(np.float32) * global_scale, (1, 16), values.shape)
     return encode_fp4(values / steps), scale
 
 
-def quantize_fp8(x: np.ndarray, block: Block) -> Quantised:
-    return by_pieces(lambda *at: fp8_blocks(x[at].astype(np.float32), block), x.shape, block, DType.E4M3, DType.FP32)
+def quantize_fp8(x: np.ndarray, block: Block, element: DType = DType.E4M3) -> Quantised:
+    def piece(*at: slice) -> Quantised:
+        return fp8_blocks(x[at].astype(np.float32), block, element=element)
+
+    return by_pieces(piece, x.shape, block, element, DType.FP32)
 
 
-def quantize_fp8_rows(x: np.ndarray) -> Quantised:
-    data, scale = np.empty(x.shape, DType.E4M3.numpy), np.empty((len(x), 1), np.float32)
+def quantize_fp8_rows(x: np.ndarray, element: DType = DType.E4M3) -> Quantised:
+    data, scale = np.empty(x.shape, element.numpy), np.empty((len(x), 1), np.float32)
     for rows in pieces.cuts(len(x), pieces.ELEMENTS):
         band, amax = x[rows], np.zeros_like(scale[rows])
         for r, c in pieces.tiles(*band.shape):
             amax[r] = np.maximum(amax[r], np.abs(band[r, c].astype(np.float32)).max(axis=1, keepdims=True))
-        multiplier = _fp8_multiplier(np.where(np.isfinite(amax), amax, np.nan))
+        multiplier = _fp8_multiplier(np.where(np.isfinite(amax), amax, np.nan), element)
         for r, c in pieces.tiles(*band.shape):
-            data[rows][r, c] = _encode_e4m3(band[r, c].astype(np.float32) * multiplier[r])
+            data[rows][r, c] = _encode_product(band[r, c].astype(np.float32), multiplier[r], element)
         scale[rows] = 1 / multiplier
     return data, scale
 
 
-def quantize_fp8_tensor(x: np.ndarray) -> Quantised:
-    data, multiplier = np.empty(x.shape, DType.E4M3.numpy), _fp8_multiplier(_tensor_amax(x))
+def quantize_fp8_tensor(x: np.ndarray, element: DType, given_scale: np.ndarray | None) -> Quantised:
+    if given_scale is None:
+        scale = 1 / (multiplier := _fp8_multiplier(tensor_amax(x), element))
+    else:
+        multiplier = 1 / (scale := _usable(given_scale, SMALLEST_GIVEN_SCALE, FLOAT32_LARGEST))
+    data = np.empty(x.shape, element.numpy)
     for piece in pieces.tiles(*x.shape):
-        data[piece] = _encode_e4m3(x[piece].astype(np.float32) * multiplier)
-    return data, 1 / multiplier
+        data[piece] = _encode_product(x[piece].astype(np.float32), multiplier, element)
+    return data, scale
 
 
 def quantize_mx(x: np.ndarray, element: DType) -> Quantised:
     return by_pieces(lambda *at: _mx_blocks(x[at].astype(np.float32), element), x.shape, (1, 32), element, DType.UINT8)
 
 
-def quantize_nvfp4(x: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    global_scale = np.maximum(_tensor_amax(x) / (E2M1_LARGEST * E4M3_LARGEST), SMALLEST_GLOBAL_SCALE)
+def quantize_nvfp4(x: np.ndarray, given_scale: np.ndarray | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    if given_scale is None:
+        global_scale = np.maximum(tensor_amax(x) / (E2M1_LARGEST * E4M3_LARGEST), SMALLEST_GLOBAL_SCALE)
+    else:
+        global_scale = _usable(given_scale, SMALLEST_GLOBAL_SCALE, LARGEST_GLOBAL_SCALE)
     data, scale = by_pieces(
         lambda *at: _nvfp4_blocks(x[at].astype(np.float32), global_scale), x.shape, (1, 16), DType.FP4, DType.E4M3
     )

@@ -161,7 +161,8 @@ def _fake(op: Op, arrays: tuple, options: tuple) -> Any:
         shape, dtype = tuple(tensor.shape), FROM_TORCH[tensor.dtype]
         # An array with a rule is copied when it breaks it, so a guard on its strides would be for nothing.
         arguments[name] = Layout.dense(shape, dtype) if name in op.rules else Layout(shape, tensor.stride(), dtype)
-    results = [arrays[0].new_empty(each.shape, dtype=TO_TORCH[each.dtype]) for each in op.infer(Arguments(**arguments))]
+    layouts = op.infer(Arguments(**arguments))
+    results = [arrays[0].new_empty_strided(each.shape, each.strides, dtype=TO_TORCH[each.dtype]) for each in layouts]
     return results[0] if len(results) == 1 else tuple(results)
 
 

@@ -224,6 +224,7 @@ def test_the_cases_reach_every_op_that_has_a_row_for_each_token():
     reached = {case(False)(np.arange(DISTINCT)).rehearsed()[-1][0].op.name for case in CASES.values()}
     assert {name for name, op in plan.OPS.items() if tokens.has_tokens(op)} - reached <= {
         "quantize_nvfp4",
+        "quantize_with_amax",
         "swizzle_scales",
     }
 

@@ -184,8 +184,8 @@ def test_strides_and_alignment_change_nothing(backend, format, margins):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_transposed_input_is_copied(backend, format):
-    run(backend, varied((64, 48)).T, format)
+def test_an_input_with_gaps_within_its_rows_is_copied(backend, format):
+    run(backend, varied((48, 128))[:, ::2], format)
 
 
 @pytest.mark.parametrize("columns", [32768, 70000, 70001])

@@ -141,8 +141,10 @@ def swiglu(leading, columns, dtype=BF16, weighted=True, pow2=False, limit=None, 
     )
 
 
-def quantize(format, shape, dtype=BF16, swizzle=False, seed=0, **more):
-    return _exact(nvkern.quantize, {"x": _varied(shape, dtype, seed), "format": format, "swizzle": swizzle, **more})
+def quantize(format, shape, x_dtype=BF16, swizzle=False, seed=0, by_columns=False, **more):
+    x = _varied(shape, x_dtype, seed)
+    x = x.swapaxes(-1, -2).copy().swapaxes(-1, -2) if by_columns else x
+    return _exact(nvkern.quantize, {"x": x, "format": format, "swizzle": swizzle, **more})
 
 
 def dequantize(format, shape, dtype=BF16, swizzle=False, seed=0, **more):
@@ -213,6 +215,7 @@ def _linear(name, **more):
     return lambda tokens: linear(weight_cases.random_case(name, tokens, 288, 672, bias=BF16, **more))
 
 
+DELAYED = {"dtype": "float8_e5m2", "scale": np.full(1, 1e-4, np.float32), "return_amax": True}
 TOKENS = 37  # no other axis of the calls below has this length
 # A token's results depend only on that token's rows, which lie along the first axis.
 _BY_TOKEN = {
@@ -236,6 +239,7 @@ _BY_TOKEN = {
 _CALLS = _BY_TOKEN | {
     **{f"quantize-{f}": lambda tokens, f=f: quantize(f, (tokens, 400)) for f in ("fp8_tensor", "fp8_128x128")},
     "quantize-nvfp4": lambda tokens: quantize("nvfp4", (tokens, 400), swizzle=True),
+    "quantize-delayed": lambda tokens: quantize("fp8_tensor", (tokens, 400), **DELAYED),
     "swizzle_scales": lambda tokens: swizzle_scales((tokens, 10)),
     "scaled_addmm-nvfp4": _gemm("nvfp4-global", "input"),
 }
@@ -272,4 +276,4 @@ def sliced(array, gap, offset=0, label=None):
 
 def naming(label):
     """A pattern for a message that begins with the argument, or that of a list's entry."""
-    return rf"^((global_)?{re.escape(label.partition('[')[0])}{'|zero_point' * (label == 'scale[1]')})"
+    return rf"^((global_|given_)?{re.escape(label.partition('[')[0])}{'|zero_point' * (label == 'scale[1]')})"

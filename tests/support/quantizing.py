@@ -7,9 +7,10 @@ import pytest
 
 import nvkern
 from nvkern.core.formats import DType
+from nvkern.interop.view import Layout
 from nvkern.reference.swiglu import swiglu_quant
 from tests.support.backends import bits
-from tests.support.guarded import placed
+from tests.support.guarded import Guarded, placed, poison
 
 BF16, FP16, FP32 = DType.BF16.numpy, DType.FP16.numpy, DType.FP32.numpy
 E4M3, E5M2, E8M0 = DType.E4M3.numpy, DType.E5M2.numpy, DType.E8M0.numpy
@@ -63,6 +64,23 @@ def assert_same(actual, expected):
     if expected.dtype == FP32:
         actual, expected = (np.where(np.isnan(array), np.float32("nan"), array) for array in (actual, expected))
     np.testing.assert_array_equal(bits(actual), bits(expected))
+
+
+def check_bytes(backend, x, format, expected=None, **options):
+    """Quantise into poisoned outputs with aligned rows. They must hold the host's bytes for a row-major copy of `x`."""
+    if expected is None:
+        data, scale, *amax = nvkern.quantize(x.copy(), format, **options)
+        expected = [*flat((data, scale)), *amax]
+    data = Layout.dense(expected[0].shape, DType.UINT8).padded(16)
+    guarded = [Guarded(backend, poison(data.shape, expected[0].dtype, data.strides))]
+    guarded += [Guarded(backend, poison(each.shape, each.dtype)) for each in expected[1:]]
+    out = [each.array for each in guarded]
+    options |= {"scale": backend.put(options.get("scale")), "out": out if options.get("return_amax") else nested(out)}
+    nvkern.quantize(backend.put(x), format, **options)
+    results = [each.result() for each in guarded]
+    for result, wanted in zip(results, expected, strict=True):
+        assert_same(result, wanted)
+    return results
 
 
 @functools.cache

@@ -70,7 +70,12 @@ def formats(d, x, mix):
     for format in ("fp8_tensor", "fp8_row", "fp8_1x128", "mxfp8", "mxfp4", "nvfp4", "int4", "uint4"):
         swizzle = format in ("mxfp4", "nvfp4")
         results.append(nvkern.dequantize(*nvkern.quantize(x, format, swizzle=swizzle), format, swizzle=swizzle))
-    return results
+    scale, tensor = x.new_full((1,), 0.01, dtype=torch.float32), ScalingType.TensorWise
+    a, _, amax = nvkern.quantize(
+        x.T, "fp8_tensor", dtype=torch.float8_e5m2, scale=scale, return_amax=True, align_rows=True
+    )
+    b, scale_b = nvkern.quantize(x.T, "fp8_tensor", align_rows=True)
+    return [*results, a, amax, nvkern.scaled_mm(a, b.T, scale, tensor, scale_b, tensor)]
 
 
 def scaled_products(d, x, mix):

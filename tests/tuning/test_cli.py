@@ -29,7 +29,8 @@ def test_a_shape_may_be_typed_in_several_ways(shape):
 def test_ops_go_by_their_public_names():
     chosen = selection.ops(parsed("--op", "MxFp8MarlinLinear", "scaled_addmm_", "--op", "quantize"))
     layer = {"mxfp8_linear", "mxfp8_pack", "mxfp8_unpack", "mxfp8_fuse"}
-    assert {op.name for op in chosen} == {*layer, "scaled_addmm", "quantize", "quantize_nvfp4", "quantize_uint4"}
+    quantizers = {"quantize", "quantize_nvfp4", "quantize_uint4", "quantize_with_amax"}
+    assert {op.name for op in chosen} == {*layer, "scaled_addmm", *quantizers}
 
 
 @pytest.mark.parametrize(

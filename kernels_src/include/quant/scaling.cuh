@@ -29,10 +29,10 @@ DEVICE float lanes_amax(float amax) {
   return amax;
 }
 
-// The factor that takes `amax` to e4m3's largest value; the scale is its inverse. It is 1 for zero, NaN if amax is not
-// finite, and never infinite.
-DEVICE float fp8_multiplier(float amax, bool power_of_two = false) {
-  const float exact = fminf(__fdiv_rn(E4m3::LARGEST, amax == 0.f ? E4m3::LARGEST : amax), LARGEST_FLOAT);
+// The factor that takes `amax` to an element's largest value; the scale is its inverse. It is 1 for zero, NaN if amax
+// is not finite, and never infinite.
+DEVICE float fp8_multiplier(float amax, float largest, bool power_of_two = false) {
+  const float exact = fminf(__fdiv_rn(largest, amax == 0.f ? largest : amax), LARGEST_FLOAT);
   const u32 bits = __float_as_uint(exact) & (power_of_two ? 0x7F800000 : ~0u);
   return __uint_as_float(amax <= LARGEST_FLOAT ? bits : NAN_BITS);
 }
@@ -44,12 +44,14 @@ DEVICE Floats<N> times(Floats<N> values, float factor) {
   return values;
 }
 
-template <int N>
-DEVICE Words<N / 4> encode_e4m3(const Floats<N>& v) {
+// A conversion can merge its two codes with an earlier one's, but the compiler sees that only in this form.
+template <class Element, int N>
+DEVICE Words<N / 4> encode_bytes(const Floats<N>& v) {
   Words<N / 4> codes;
 #pragma unroll
   for (int i = 0; i < N; i += 4) {
-    codes[i / 4] = prmt(E4m3::pack(v[i], v[i + 1]), E4m3::pack(v[i + 2], v[i + 3]), 0x5410);
+    const u16 low = Element::pack(v[i], v[i + 1]), high = Element::pack(v[i + 2], v[i + 3]);
+    asm("mov.b32 %0, {%1, %2};" : "=r"(codes[i / 4]) : "h"(low), "h"(high));
   }
   return codes;
 }
@@ -73,14 +75,12 @@ DEVICE Words<N / 8> encode_e2m1(const Floats<N>& values) {
 }
 
 // Quantises a segment to e4m3 with one fp32 scale. Whole warps call it.
-template <bool TRANSPOSED_SCALES = false, int N>
+template <int N>
 DEVICE void store_fp8_segment(const Target& data, const Target& scale, const Span& span, const Floats<N>& values,
                               bool power_of_two, bool aligned) {
-  const float multiplier = fp8_multiplier(lanes_amax<SEGMENT / N>(amax_of(values)), power_of_two);
-  store_codes<8>(data, span, encode_e4m3(times(values, multiplier)), aligned);
+  const float multiplier = fp8_multiplier(lanes_amax<SEGMENT / N>(amax_of(values)), E4m3::LARGEST, power_of_two);
+  store_codes<8>(data, span, encode_bytes<E4m3>(times(values, multiplier)), aligned);
   if (span.count > 0 && span.column % SEGMENT == 0) {
-    const u32 block = span.column / SEGMENT;
-    store_scale(scale, TRANSPOSED_SCALES ? block : span.row, TRANSPOSED_SCALES ? span.row : block,
-                __frcp_rn(multiplier));
+    store_scale(scale, span.row, span.column / SEGMENT, __frcp_rn(multiplier));
   }
 }

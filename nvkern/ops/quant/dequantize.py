@@ -26,6 +26,7 @@ from nvkern.ops.quant.quantized_formats import (
     format_options,
     formats_from,
     require_matrices,
+    resized_tensor_scale,
     resolved_options,
     scale_pair,
 )
@@ -155,17 +156,12 @@ def _choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
         yield Plan({"threads": threads}, [launch])
 
 
-# With another number of tokens, a stack becomes one matrix.
-def _resized_tensor_scale(old: Layout, a: Arguments, tokens: int) -> Layout:
-    return old if old.size == 1 else token_axes.shaped(old, (1,))
-
-
 def _resized_scale(old: Layout, a: Arguments, tokens: int) -> Layout:
     format = _format(a)
     shape = format.scale_shape(tokens, _logical_shape(a)[-1], a.swizzle)
     if a.swizzle:
         return token_axes.shaped(old, shape)
-    return ROW_A_TOKEN(old, a, shape[0]) if format.block_rows else _resized_tensor_scale(old, a, tokens)
+    return ROW_A_TOKEN(old, a, shape[0]) if format.block_rows else resized_tensor_scale(old, a, tokens)
 
 
 def _sample(format: str, rows: int, columns: int) -> None:
@@ -188,7 +184,7 @@ DEQUANTIZE = Op(
     token_axes={
         "data": ROW_A_TOKEN,
         "scale": _resized_scale,
-        "global_scale": _resized_tensor_scale,
+        "global_scale": resized_tensor_scale,
         "zero_point": ROW_A_TOKEN,
     },
     operands=by_array(scale=sampling.scales, global_scale=sampling.scales),

@@ -1,69 +1,72 @@
 """From bf16, fp16 or fp32 to the FP8, FP4 and 4-bit integer formats."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from nvkern.core import checks
+from nvkern.core import checks, sampling
 from nvkern.core.dispatch import call
-from nvkern.core.formats import DType, ceil_div, round_up
-from nvkern.core.plan import Arguments, Op, Plan, Rows, Sample
-from nvkern.core.sampling import blank
+from nvkern.core.formats import FP8_TYPES, DType
+from nvkern.core.plan import CONTIGUOUS, Arguments, Op, Option, Plan, Rows, Sample
+from nvkern.core.sampling import blank, by_array
 from nvkern.core.token_axes import ROW_A_TOKEN
+from nvkern.interop.arrays import dtype_named
 from nvkern.interop.view import Layout
-from nvkern.ops.quant import spans
+from nvkern.ops.quant import quantize_plans, quantize_transposed, spans
+from nvkern.ops.quant.quantize_launches import AMAX_KERNEL, BLOCK_RULES, ROW_RULES, WITH_AMAX, format_in, is_transposed
+from nvkern.ops.quant.quantize_plans import TILE_KERNEL, block_kernel, row_kernel
 from nvkern.ops.quant.quantized_formats import (
     FORMAT_OPTIONS,
+    FORMATS,
     MICROSCALED,
     SAMPLE_SIZES,
     SCALE_PAIRS,
-    Format,
-    format_of,
+    TENSOR_SCALED,
     format_options,
     formats_from,
     require_matrices,
+    resized_tensor_scale,
     resolved_options,
     scale_pair,
 )
 from nvkern.reference import quantize as reference
 from nvkern.reference.formats import swizzle as swizzle_reference
 from nvkern.runtime.gpu import Gpu
-from nvkern.runtime.launch import Launch
-from nvkern.runtime.params import Address
-from nvkern.runtime.sources import Variant, variant
+from nvkern.runtime.sources import Variant
 
-SPAN, MAX_PARTIALS = 16, 128  # as in quant/quantize.cu
-BLOCK_RULES = {
-    "fp8_tensor": "Fp8Tensor",
-    "fp8_1x128": "Fp8Block",
-    "mxfp8": "Mx<E4m3>",
-    "mxfp4": "Mx<E2m1>",
-    "nvfp4": "Nvfp4",
-    "int4": "ShortGroups<Int4>",
-    "uint4": "ShortGroups<Uint4>",
-}
-ROW_RULES = {"fp8_row": "Fp8Row<InOrder>", "int4": "Int4", "uint4": "Uint4"}
-TILE_THREADS = 512
-AMAX_THREADS, AMAX_SPANS = 1024, 2
-BLOCK_THREADS = (512, 256, 128, 64)
-TILE_KERNEL = variant("quant/quantize.cu", "quantize_tiles", TILE_THREADS)
-AMAX_KERNEL = variant("quant/quantize.cu", "partial_amax", AMAX_THREADS, AMAX_SPANS)
+ROW_ALIGNMENT = 16  # in bytes, with `align_rows`
+_DELAYED = "fp8_tensor+amax"  # as a sample's format
+_DEFAULT_OPTIONS = {format: (format, False, None, None, False) for format in FORMATS}
 
 
+@overload
+def quantize(
+    x: Any, format: str, *, swizzle: bool = ..., group_size: int | None = ..., dtype: Any = ..., scale: Any = ...,
+    return_amax: Literal[False] = ..., align_rows: bool = ..., out: tuple[Any, Any] | None = ...,
+    pdl: bool | None = ..., stream: Any = ...,
+) -> tuple[Any, Any]: ...  # fmt: skip
+@overload
+def quantize(
+    x: Any, format: str, *, swizzle: bool = ..., group_size: int | None = ..., dtype: Any = ..., scale: Any = ...,
+    return_amax: bool, align_rows: bool = ..., out: tuple | None = ..., pdl: bool | None = ..., stream: Any = ...,
+) -> tuple: ...  # fmt: skip
 def quantize(
     x: Any,
     format: str,
     *,
     swizzle: bool = False,
     group_size: int | None = None,
-    out: tuple[Any, Any] | None = None,
+    dtype: Any = None,
+    scale: Any = None,
+    return_amax: bool = False,
+    align_rows: bool = False,
+    out: tuple | None = None,
     pdl: bool | None = None,
     stream: Any = None,
-) -> tuple[Any, Any]:
+) -> tuple:
     """Quantise bf16, fp16 or fp32 `x` of shape `[R, K]` along K. Returns `(data, scale)`; `out` has the same form.
 
     `data` is e4m3 `[R, K]`, or `[R, K / 2]` with two 4-bit codes a byte. A value is its element times its scale. The
@@ -83,184 +86,182 @@ def quantize(
     `group_size` is 32, 64, a multiple of 128, or K; by default 128. With `swizzle`, one-byte scales come in the flat
     128x4 layout. A NaN or infinity never affects another row.
 
-    Each matrix of a stack `[E, R, K]` is quantised on its own, and every result gains a leading axis of E.
+    `dtype` may make FP8 data e5m2. `scale`, an array of one fp32, takes the place of fp8_tensor's scale or nvfp4's
+    global one. `return_amax` adds a third result to fp8_tensor: the largest finite magnitude, like `scale` in shape.
+    With `align_rows`, each row of `data` starts at a multiple of 16 bytes, so a GEMM need not copy it at any K.
+
+    Each matrix of a stack `[E, R, K]` is quantised on its own, and every result gains a leading axis of E. A transposed
+    `x` is read where it lies.
     """
-    options = format_options(format, swizzle, group_size)
+    are_default = swizzle is return_amax is align_rows is False and group_size is dtype is scale is None
+    options: tuple | None = _DEFAULT_OPTIONS.get(format) if are_default and type(format) is str else None
+    if options is None:
+        options = _options(format, swizzle, group_size, dtype, scale, return_amax, align_rows, out)
     if format not in SCALE_PAIRS:
-        return call(QUANTIZE, arrays=(x,), options=options, out=out, pdl=pdl, stream=stream)
+        op = QUANTIZE_WITH_AMAX if return_amax else QUANTIZE
+        return call(op, arrays=(x, scale), options=options, out=out, pdl=pdl, stream=stream)
     op = QUANTIZE_NVFP4 if format == "nvfp4" else QUANTIZE_UINT4
     if out is None:
-        data, *scales = call(op, arrays=(x,), options=options, pdl=pdl, stream=stream)
+        data, *scales = call(op, arrays=(x, scale), options=options, pdl=pdl, stream=stream)
         return data, scales
     if not isinstance(out, tuple | list) or len(out) != 2:
         raise ValueError(f"out must be (data, {SCALE_PAIRS[format]}) for {format}")
-    call(op, arrays=(x,), options=options, out=(out[0], *scale_pair("out[1]", out[1], format)), pdl=pdl, stream=stream)
+    targets = (out[0], *scale_pair("out[1]", out[1], format))
+    call(op, arrays=(x, scale), options=options, out=targets, pdl=pdl, stream=stream)
     return out
 
 
-def _format(a: Arguments) -> Format:
-    return format_of(a.format, a.group_size, a.x.shape[-1], DType(str(a.x.dtype)))
+def _options(
+    format: Any, swizzle: Any, group_size: Any, dtype: Any, scale: Any, return_amax: Any, align_rows: Any, out: Any
+) -> tuple:
+    options, element = format_options(format, swizzle, group_size), None
+    if dtype is not None:
+        named = dtype_named("dtype", dtype)
+        if FORMATS[format].element is not DType.E4M3:
+            raise ValueError(
+                f"dtype is {named}, but {format} has 4-bit elements; only the fp8_ formats and mxfp8 take it"
+            )
+        if named not in FP8_TYPES:
+            raise ValueError(f"dtype is {named}; expected float8_e4m3fn or float8_e5m2")
+        element = None if named is DType.E4M3 else named.value
+    if scale is not None and format not in TENSOR_SCALED:
+        raise ValueError(
+            f"scale was given, but {format} has no scale for a whole tensor; only fp8_tensor and nvfp4 take it"
+        )
+    if return_amax is not False and checks.flag("return_amax", return_amax) and format != "fp8_tensor":
+        raise ValueError(f"return_amax is True, but format is {format}; only fp8_tensor gives an amax")
+    if align_rows is not False and (align_rows := checks.flag("align_rows", align_rows)) and out is not None:
+        raise ValueError("align_rows is True, but out has its own strides; leave one of them out")
+    return *options, element, align_rows
+
+
+class _RowsOrColumns(Rows):
+    def fits(self, layout: Layout) -> bool:
+        return super().fits(layout) or super().fits(layout.transposed)
+
+
+def _element(a: Arguments) -> DType:
+    return DType(a.dtype) if a.dtype else FORMATS[a.format].element
 
 
 def _infer(a: Arguments) -> list[Layout]:
     checks.require_dtype("x", a.x, *spans.SOURCE_TYPES)
     require_matrices("x", a.x)
-    format, (*stack, rows, columns) = _format(a), a.x.shape
+    format, (*stack, rows, columns) = format_in(a), a.x.shape
     if columns % format.per_byte:
         raise ValueError(f"x has {columns} columns; {a.format} packs two values a byte, so it needs an even number")
-    data = Layout.dense((*stack, rows, columns // format.per_byte), format.element)
+    if a.given_scale:
+        checks.require_dtype("scale", a.given_scale, DType.FP32)
+        if a.given_scale.size != 1 or math.prod(stack) != 1:
+            checks.require_shape("scale", a.given_scale, (*stack, 1), stack)
+    data = Layout.dense((*stack, rows, columns // format.per_byte), _element(a))
     scale = Layout.dense((*stack, *format.scale_shape(rows, columns, a.swizzle)), format.scale)
+    if a.align_rows:
+        data = data.padded(ROW_ALIGNMENT)
     if a.format not in SCALE_PAIRS:
         return [data, scale]
     second = Layout.dense(scale.shape, DType.UINT8) if format.is_integer else Layout.dense((*stack, 1), DType.FP32)
     return [data, scale, second]
 
 
-def _matrix_reference(a: Arguments, x: np.ndarray) -> Sequence[np.ndarray]:
-    format = _format(a)
+def _infer_with_amax(a: Arguments) -> list[Layout]:
+    data, scale = _infer(a)
+    return [data, scale, scale]
+
+
+def _matrix_reference(a: Arguments, x: np.ndarray, given_scale: np.ndarray | None) -> Sequence[np.ndarray]:
+    format, element = format_in(a), _element(a)
     if format.block_rows is None:
-        return reference.quantize_fp8_tensor(x)
+        return reference.quantize_fp8_tensor(x, element, given_scale)
     if format.block_columns is None:
-        return reference.quantize_fp8_rows(x)
+        return reference.quantize_fp8_rows(x, element)
     if format.is_integer:
         return reference.quantize_integers(x, format.block_columns, has_zero_points=a.format == "uint4")
     if format.scale is DType.FP32:
-        return reference.quantize_fp8(x, (format.block_rows, format.block_columns))
-    results = reference.quantize_nvfp4(x) if a.format == "nvfp4" else reference.quantize_mx(x, format.element)
+        return reference.quantize_fp8(x, (format.block_rows, format.block_columns), element)
+    results = reference.quantize_nvfp4(x, given_scale) if a.format == "nvfp4" else reference.quantize_mx(x, element)
     return results[0], swizzle_reference(results[1]) if a.swizzle else results[1], *results[2:]
 
 
-def _block_kernel(format: str, rows_per_thread: int) -> Variant:
-    return variant("quant/quantize.cu", "quantize_blocks", BLOCK_RULES[format], rows_per_thread)
-
-
-def _row_kernel(format: str, spans_per_thread: int) -> Variant:
-    return variant("quant/quantize.cu", "quantize_rows", ROW_RULES[format], spans_per_thread)
-
-
-def row_threads(columns: int, spans_per_thread: int) -> int:
-    """Of a block that has one row, or one group, of this length."""
-    return min(round_up(max(ceil_div(columns, SPAN * spans_per_thread), 1), 32), 1024)
-
-
-def block_threads(values: int, gpu: Gpu) -> int:
-    """Of a block whose threads have one span each. A small matrix takes small blocks, to reach every SM."""
-    return next((threads for threads in BLOCK_THREADS if threads * SPAN * gpu.sms <= 2 * values), BLOCK_THREADS[-1])
-
-
-def _group_size(a: Arguments) -> int:
-    """The values of a row that share a scale, at most."""
-    columns = a.x.shape[-1]
-    return min(_format(a).block_columns or columns, columns)
-
-
-def _launch(a: Arguments, kernel: Variant, blocks: int, threads: int, prefetches: int, **more: Any) -> Launch:
-    """Each matrix has this many blocks."""
-    matrices, rows, columns = spans.stack_shape(a.x)
-    aligned = spans.is_aligned(a.x, a.data, columns, SPAN)
-    params = {
-        "x": spans.source("x", a.x),
-        "data": spans.target("data", a.data),
-        "scale": spans.target("scale", a.scale),
-        "problem": spans.problem(rows, columns, aligned, prefetches if matrices == 1 else 0, matrices),
-    }
-    if _format(a).is_integer:
-        more |= {"group_size": _group_size(a), "groups": a.scale.shape[-1]}
-    if a.format == "uint4":
-        more["zero_point"] = spans.target("zero_point", a.zero_point)
-    return Launch(kernel, (blocks, matrices, 1), threads, params | more)
-
-
-def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    blocks = math.prod(a.scale.shape[-2:])
-    for per_thread in (2, 1):
-        threads = row_threads(_group_size(a), per_thread)
-        launch = _launch(a, _row_kernel(a.format, per_thread), blocks, threads, spans.prefetches(gpu, threads))
-        yield Plan({"spans": per_thread}, [launch])
-
-
-def _tile_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    launch = _launch(a, TILE_KERNEL, math.prod(a.scale.shape[-2:]), TILE_THREADS, spans.prefetches(gpu, TILE_THREADS))
-    yield Plan({"threads": TILE_THREADS}, [launch])
-
-
-def _default_block(a: Arguments, gpu: Gpu) -> tuple[int, int]:
-    """The spans of a thread, and the threads of a block."""
-    spans_per_sm = a.x.size / SPAN / gpu.sms
-    if a.format == "fp8_tensor" or (a.format == "nvfp4" and spans_per_sm > spans.RESIDENT_THREADS):
-        return 2, 128  # two spans share the work of finding the tensor's scale
-    return 1, block_threads(a.x.size, gpu)
-
-
-def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    matrices, rows, columns = spans.stack_shape(a.x)
-    more: dict[str, Any] = {}
-    first: list[Launch] = []
-    scratch = {}
-    if a.swizzle:  # the grid also covers the padding, to zero it
-        more["swizzled_tiles"] = _format(a).swizzled_tiles(columns)
-        more["padded_rows"] = rows = round_up(rows, 128)
-    if a.format in ("fp8_tensor", "nvfp4"):
-        count = min(spans.grid(a.x.shape[-2], columns, SPAN, AMAX_SPANS, AMAX_THREADS)[0], gpu.sms, MAX_PARTIALS)
-        scratch["partials"] = Layout.dense((matrices * count,), DType.FP32)
-        more["partials"], more["partial_count"] = Address("partials"), count
-        name = "global_scale" if a.format == "nvfp4" else "scale"
-        more["global_scale"] = spans.target(name, getattr(a, name))
-        first = [_launch(a, AMAX_KERNEL, count, AMAX_THREADS, 0, **more)]
-    default = _default_block(a, gpu)
-    for per_thread, threads in dict.fromkeys([default, *itertools.product((1, 2) if first else (1,), BLOCK_THREADS)]):
-        blocks = spans.grid(rows, columns, SPAN, per_thread, threads)[0]
-        prefetches = 0 if first else spans.prefetches(gpu, threads)
-        launch = _launch(a, _block_kernel(a.format, per_thread), blocks, threads, prefetches, **more)
-        yield Plan({"spans": per_thread, "threads": threads}, [*first, launch], scratch)
+def _reference(a: Arguments) -> Sequence[np.ndarray]:
+    given = None if a.given_scale is None else a.given_scale.reshape(*a.x.shape[:-2], 1)
+    return reference.by_matrix(lambda x, scale: _matrix_reference(a, x, scale), a.x, given)
 
 
 def _choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    if a.format == "fp8_row" or (a.format in ROW_RULES and _group_size(a) > spans.SEGMENT):
-        return _row_plans(a, gpu)
-    return _tile_plans(a, gpu) if a.format == "fp8_128x128" else _block_plans(a, gpu)
+    return quantize_transposed.choose(a, gpu) if is_transposed(a.x) else quantize_plans.choose(a, gpu)
 
 
-def _variants(gpu: Gpu) -> list[Variant]:
-    blocks = [_block_kernel(format, 1) for format in ("fp8_1x128", "mxfp8", "mxfp4", "int4")]
-    rows = [_row_kernel(format, 2) for format in ("fp8_row", "int4")]
-    return [*blocks, _block_kernel("fp8_tensor", 2), *rows, TILE_KERNEL, AMAX_KERNEL]
+def _variants(*formats: str) -> list[Variant]:
+    blocks, rows = ([rules[each] for each in formats if each in rules] for rules in (BLOCK_RULES, ROW_RULES))
+    own = {
+        "fp8_row": [],
+        "fp8_128x128": [TILE_KERNEL],
+        "fp8_tensor": [block_kernel("Fp8Tensor", 2), AMAX_KERNEL],
+        "nvfp4": [block_kernel("Nvfp4", 1), block_kernel("Nvfp4", 2), AMAX_KERNEL],
+    }
+    found = [
+        kernel for each in formats for kernel in (own[each] if each in own else [block_kernel(BLOCK_RULES[each], 1)])
+    ]
+    return [*found, *(row_kernel(rule, 2) for rule in rows), *quantize_transposed.variants(blocks, rows)]
 
 
 def _sample(format: str, rows: int, columns: int) -> None:
-    quantize(blank(DType.BF16, rows, columns), format, swizzle=format in MICROSCALED)
+    x = blank(DType.BF16, rows, columns)
+    if format == _DELAYED:
+        quantize(x, "fp8_tensor", scale=blank(DType.FP32, 1), return_amax=True)
+    else:
+        quantize(x, format, swizzle=format in MICROSCALED)
 
 
 QUANTIZE = Op(
     name="quantize",
-    arrays=("x",),
+    arrays=("x", "given_scale"),
     outputs=("data", "scale"),
     infer=_infer,
     choose=_choose,
-    reference=lambda a: reference.by_matrix(lambda x: _matrix_reference(a, x), a.x),
-    variants=_variants,
-    options=FORMAT_OPTIONS,
-    resolve=resolved_options,
-    added={"group_size": None},
-    rules={"x": Rows(), "data": Rows(), "scale": Rows()},
-    token_axes={"x": ROW_A_TOKEN},
-    sample=Sample(_sample, SAMPLE_SIZES, formats_from("fp8_1x128")),
+    reference=_reference,
+    variants=lambda gpu: _variants(*(format for format in FORMATS if format not in SCALE_PAIRS)),
+    optional=("given_scale",),
+    options=FORMAT_OPTIONS | {"dtype": Option(str), "align_rows": Option(bool)},
+    resolve=lambda a: (*resolved_options(a), a.dtype, a.align_rows),
+    added={"group_size": None, "given_scale": None, "dtype": None, "align_rows": False},
+    rules={"x": _RowsOrColumns(), "given_scale": CONTIGUOUS, "data": Rows(), "scale": Rows()},
+    in_place={"scale": "given_scale"},
+    token_axes={"x": ROW_A_TOKEN, "given_scale": resized_tensor_scale},
+    operands=by_array(given_scale=sampling.uniform(2**-9, 2**-6)),
+    sample=Sample(_sample, SAMPLE_SIZES, (*formats_from("fp8_1x128"), _DELAYED)),
 )
 
-# An op's outputs are fixed, and these formats have a third.
+# An op's outputs are fixed, and these calls have a third.
 QUANTIZE_NVFP4 = dataclasses.replace(
     QUANTIZE,
     name="quantize_nvfp4",
     outputs=("data", "scale", "global_scale"),
-    variants=lambda gpu: [_block_kernel("nvfp4", 1), _block_kernel("nvfp4", 2), AMAX_KERNEL],
+    variants=lambda gpu: _variants("nvfp4"),
+    in_place={"global_scale": "given_scale"},
     prepared={},
 )
 QUANTIZE_UINT4 = dataclasses.replace(
     QUANTIZE,
     name="quantize_uint4",
     outputs=("data", "scale", "zero_point"),
-    variants=lambda gpu: [_block_kernel("uint4", 1), _row_kernel("uint4", 2)],
+    variants=lambda gpu: _variants("uint4"),
     added={},
     rules={**QUANTIZE.rules, "zero_point": Rows()},
+    prepared={},
+)
+QUANTIZE_WITH_AMAX = dataclasses.replace(
+    QUANTIZE,
+    name="quantize_with_amax",
+    outputs=("data", "scale", "amax"),
+    infer=_infer_with_amax,
+    reference=lambda a: [*_reference(a), *reference.by_matrix(lambda x: [reference.tensor_amax(x)], a.x)],
+    variants=lambda gpu: [
+        *_variants("fp8_tensor"),
+        block_kernel(WITH_AMAX, 2),
+        *quantize_transposed.variants([WITH_AMAX]),
+    ],
+    added={},
     prepared={},
 )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nvkern.core import checks
+from nvkern.core import checks, token_axes
 from nvkern.core.formats import DType, ceil_div
 from nvkern.core.plan import Arguments, Option
 from nvkern.core.sampling import blank
@@ -60,6 +60,7 @@ FORMATS = {
 }
 # What `scale` lists, in the formats where it is two arrays.
 SCALE_PAIRS = {"nvfp4": "[block scales, global scale]", "uint4": "[scales, zero points]"}
+TENSOR_SCALED = ("fp8_tensor", "nvfp4")  # they have a scale for a whole matrix
 
 MICROSCALED = tuple(name for name, format in FORMATS.items() if format.can_swizzle)
 INTEGER_FORMATS = tuple(name for name, format in FORMATS.items() if format.is_integer)
@@ -109,6 +110,11 @@ def require_matrices(name: str, layout: Layout) -> None:
     """One matrix, or a stack of them."""
     if len(layout.shape) not in (2, 3):
         raise ValueError(f"{name} has shape {layout.shape}; expected 2 dimensions, or 3 for a stack of matrices")
+
+
+def resized_tensor_scale(old: Layout, a: Arguments, tokens: int) -> Layout:
+    """With another number of tokens, a stack becomes one matrix."""
+    return old if old.size == 1 else token_axes.shaped(old, (1,))
 
 
 def scale_pair(name: str, scale: Any, format: str) -> tuple[Any, Any]:

@@ -7,14 +7,15 @@ from nvkern.core.formats import DType, ceil_div, round_up
 from nvkern.gemm.arrays import Operand, Scales, Vector
 from nvkern.interop.view import Layout
 from nvkern.ops.quant import spans
-from nvkern.ops.quant.quantize import SPAN, block_threads, row_threads
+from nvkern.ops.quant.quantize_launches import SPAN
+from nvkern.ops.quant.quantize_plans import block_kernel, block_threads, row_kernel, row_threads
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import Launch
-from nvkern.runtime.sources import Variant, variant
+from nvkern.runtime.sources import Variant
 
 ROW_SPANS = 2  # of a thread
-ROW_KERNEL = variant("quant/quantize.cu", "quantize_rows", "Fp8Row<AsPacked>", ROW_SPANS)
-BLOCK_KERNEL = variant("quant/quantize.cu", "quantize_blocks", "Fp8TokenBlock", 1)
+ROW_KERNEL = row_kernel("Fp8Row<AsPacked>", ROW_SPANS)
+BLOCK_KERNEL = block_kernel("Fp8Block<AsPacked>", 1)
 LINE_SCALES = 32  # in a cache line
 MAX_TOKENS = 2**29 - LINE_SCALES  # the GEMMs step from one block's scales to the next in 32 bits
 
@@ -49,9 +50,8 @@ def rounded_tokens(array: str, x: Layout, gpu: Gpu, *, by_row: bool) -> RoundedT
         "x": spans.source(array, x),
         "data": spans.target(data_name, data),
         "scale": spans.target(scale_name, scale),
-        "problem": spans.problem(
-            rows, columns, spans.is_aligned(x, data, columns, SPAN), spans.prefetches(gpu, threads)
-        ),
+        "problem": spans.problem(rows, columns, x.rows_aligned(16), spans.prefetches(gpu, threads)),
+        "data_aligned": 1,
     }
     operand = Operand.of(data_name, data, block_scales)
     return RoundedTokens(

@@ -1,0 +1,74 @@
+"""The plans of `quantize` for a row-major input: kernels_src/quant/quantize.cu."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from nvkern.core.formats import ceil_div, round_up
+from nvkern.core.plan import Arguments, Plan
+from nvkern.ops.quant import quantize_launches as launches
+from nvkern.ops.quant import spans
+from nvkern.ops.quant.quantize_launches import ROW_RULES, SPAN
+from nvkern.ops.quant.quantized_formats import TENSOR_SCALED
+from nvkern.runtime.gpu import Gpu
+from nvkern.runtime.sources import Variant, variant
+
+FILE = "quant/quantize.cu"
+TILE_THREADS = 512
+BLOCK_THREADS = (512, 256, 128, 64)
+TILE_KERNEL = variant(FILE, "quantize_tiles", TILE_THREADS)
+
+
+def block_kernel(rule: str, rows_per_thread: int) -> Variant:
+    return variant(FILE, "quantize_blocks", rule, rows_per_thread)
+
+
+def row_kernel(rule: str, spans_per_thread: int) -> Variant:
+    return variant(FILE, "quantize_rows", rule, spans_per_thread)
+
+
+def row_threads(columns: int, spans_per_thread: int) -> int:
+    """Of a block that has one row, or one group, of this length."""
+    return min(round_up(max(ceil_div(columns, SPAN * spans_per_thread), 1), 32), 1024)
+
+
+def block_threads(values: int, gpu: Gpu) -> int:
+    """Of a block whose threads have one span each. A small matrix takes small blocks, to reach every SM."""
+    return next((threads for threads in BLOCK_THREADS if threads * SPAN * gpu.sms <= 2 * values), BLOCK_THREADS[-1])
+
+
+def _a_block_a_scale(a: Arguments) -> tuple[int, int, int]:
+    return math.prod(a.scale.shape[-2:]), spans.stack_shape(a.x)[0], 1
+
+
+def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
+    for per_thread in (2, 1):
+        kernel, threads = row_kernel(ROW_RULES[a.format], per_thread), row_threads(launches.group_size(a), per_thread)
+        yield Plan({"spans": per_thread}, [launches.launch(a, gpu, kernel, _a_block_a_scale(a), threads)])
+
+
+def _tile_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
+    yield Plan({"threads": TILE_THREADS}, [launches.launch(a, gpu, TILE_KERNEL, _a_block_a_scale(a), TILE_THREADS)])
+
+
+def _default_block(a: Arguments, gpu: Gpu) -> tuple[int, int]:
+    """The spans of a thread, and the threads of a block."""
+    spans_per_sm = a.x.size / SPAN / gpu.sms
+    if a.format == "fp8_tensor" or (a.format == "nvfp4" and spans_per_sm > spans.RESIDENT_THREADS):
+        return 2, 128  # two spans share the work of finding the tensor's scale
+    return 1, block_threads(a.x.size, gpu)
+
+
+def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
+    matrices, _, columns = spans.stack_shape(a.x)
+    others = itertools.product((1, 2) if a.format in TENSOR_SCALED else (1,), BLOCK_THREADS)
+    for per_thread, threads in dict.fromkeys([_default_block(a, gpu), *others]):
+        grid = spans.grid(launches.covered_rows(a), columns, SPAN, per_thread, threads, matrices)
+        main = launches.launch(a, gpu, block_kernel(launches.block_rule(a), per_thread), grid, threads)
+        yield launches.block_plan(a, gpu, {"spans": per_thread, "threads": threads}, main)
+
+
+def choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
+    if launches.has_long_groups(a):
+        return _row_plans(a, gpu)
+    return _tile_plans(a, gpu) if a.format == "fp8_128x128" else _block_plans(a, gpu)
