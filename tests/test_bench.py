@@ -57,6 +57,8 @@ SMALL_STEPS = [
     *(("moe_route", (model, 3)) for model in routers.ROUTERS),
     ("swiglu_quant", (3, 512)),
     *(("quantize", (name, 64, 256)) for name in quant.FORMATS),
+    *(("quantize_transposed", (name, 64, 256)) for name in ("fp8_row", "int4", "uint4")),
+    ("gradient_step", (250, 32, 48)),
     *(("mhc_pre_big_fuse", (3, 64, splits)) for splits in (1, 8)),
     *((case, (3, 64)) for case in ("mhc_prenorm", "mhc_post", "mhc_pre", "mhc_fused_post_pre")),
 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from tools.bench.cases import CASES, CONTENDERS, experts, grouped, packed
+from tools.bench.cases import CASES, CONTENDERS, experts, grouped, packed, training
 from tools.bench.cases.dense import EARLY
 from tools.bench.cases.scaled import BLOCKS, FAST
 from tools.bench.contenders import INVARIANT, LABELS, Options, Where
@@ -188,7 +188,13 @@ SWIGLU = [
     _one("SwiGLU", "TileKernels", "swiglu_quant", ["tile_kernels"]),
     _one("SwiGLU", "Humming, which takes no `prob`", "swiglu_quant", ["humming"]),
 ]
+TRANSPOSED = _one("`quantize(x.T)`", "a row-major input", "quantize_transposed", ["nvkern"], theirs=training.ROW_MAJOR)
+GRADIENT_STEPS = [
+    _one(f"A weight gradient's step{words}", "cuBLAS on bf16, with the add", "gradient_step", ["cublas_bf16"], own=own)
+    for words, own in [("", {}), (", `use_fast_accum`", training.FAST), (", delayed scaling", training.DELAYED)]
+]
 QUANTIZE = [_one("`quantize` by block or row, M ≥ 1024", _FLOOR, "quantize", [FLOOR], _is_one_pass)]
+QUANTIZE += [TRANSPOSED, *GRADIENT_STEPS]
 MHC_FUSE = [
     _one("`mhc_pre_big_fuse`", "TileKernels, FlashInfer", "mhc_pre_big_fuse", ["tile_kernels", "flashinfer"]),
     _one("`mhc_pre_big_fuse_with_prenorm`", "FlashInfer", "mhc_prenorm", ["flashinfer"]),
@@ -219,5 +225,9 @@ BASELINE = [
     _with_baseline("`tgv_gemm`, M ≤ 64", "linear_fixed"),
     _with_baseline("`tgv_gemm`, M ≤ 64, PDL and `constant_b`", "linear_fixed", EARLY),
     _with_baseline("Block-scaled `tgv_gemm`", "tgv_block"),
-    *(_with_baseline(f"`{case}`", case) for case in CASES if "n" not in CASES[case].parts.split()),
+    *(
+        _with_baseline(f"`{case}`", case)
+        for case, each in CASES.items()
+        if "n" not in each.parts.split() and not each.draw
+    ),
 ]

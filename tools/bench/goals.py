@@ -56,6 +56,8 @@ def _goals() -> Iterator[Goal]:
         yield Goal(comparisons.MOE_POOLED.within(*bounds), *limits, name, spares_the_floor=True)
     yield Goal(comparisons.GROUPED_POOLED, 1.05, 0.95, spares_the_floor=True)
     yield Goal(comparisons.PORTABLE_MOE, 1.2, 0.95, spares_the_floor=True)
+    yield Goal(comparisons.TRANSPOSED, 0, 1 / 1.15)
+    yield Goal(comparisons.GRADIENT_STEPS[0], 0, 1.35)
     yield from (Goal(each, 0.97, 0) for each in comparisons.BASELINE)
     others = [*comparisons.SWIGLU, *comparisons.MHC_FUSE, *comparisons.MHC_PROJECT]
     yield from (Goal(each, mean, 0.95) for each, mean in zip(others, [1.15, 1, 1.4, 1.6, 1.03, 1.25, 1.3], strict=True))

@@ -18,6 +18,7 @@ from tools.bench.cases import (  # noqa: F401 (they fill the register)
     quant,
     routers,
     scaled,
+    training,
 )
 from tools.bench.contenders import CASES, CONTENDERS
 from tools.bench.problems import Problem
