@@ -149,6 +149,7 @@ class _Loading:
             return layout_of(name)
 
         contents = Contents(self.model, files.open_files(self._paths), layout, conversions)
+        self._taken = contents.taken
         in_fp32 = [re.compile(name.replace("*", ".*")) for name in self.model._get_dtype_plan(self.model.config.dtype)]
         self._is_in_fp32 = lambda name: any(each.search(name) for each in in_fp32)
         if self._options.format:
@@ -232,7 +233,7 @@ class _Loading:
             parts = key.split(".")
             return parts[-1] in BESIDE - {"bias"} or any(".".join(parts[:end]) in ours for end in range(len(parts)))
 
-        info.unexpected_keys = {key for key in info.unexpected_keys if not is_ours(key)}
+        info.unexpected_keys = {key for key in info.unexpected_keys - self._taken if not is_ours(key)}
         # AWQ divides the results of some activations by `scales`.
         modules = dict(self.model.named_modules())
         for owner, _, end in (key.rpartition(".") for key in sorted(info.unexpected_keys)):
