@@ -92,6 +92,8 @@ def _adopt_after_trial(module: Any, fused: type[Fused], logits: int, names: tupl
         return False
     if module.hc_mult != STREAMS or has_hooks(module.input_norm):
         return False
+    if (projection := getattr(module, names[0])).data_ptr() % 16:  # a tensor mapped from a file may start anywhere
+        projection.data = projection.data.clone()
     epsilon = "eps" if hasattr(module.input_norm, "eps") else "variance_epsilon"
     fn, scale = drawn(0, logits, STREAMS * _TRIAL_WIDTH) / 16, drawn(1, len(getattr(module, names[2]))).abs() + 0.5
     tensors = dict(zip(names, (fn, drawn(2, logits), scale), strict=True))
