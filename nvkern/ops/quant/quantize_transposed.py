@@ -74,7 +74,12 @@ def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int, f
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     fits = 32 * launches.group_size(a) * a.x.dtype.itemsize <= 8 * 72 * 1024
     seen = []
-    for choice in itertools.product((32, 16, 64) if fits else (16, 32), (32, 64), (256, 512), ("WIDE", "USUAL")):
+    for choice in itertools.product(
+        (32, 16, 64) if fits else (16, 32), (32, 64, 16), (256, 512, 128), ("WIDE", "USUAL")
+    ):
+        rows, _, threads, fetch = choice
+        if not 1 <= threads // (4 * rows) <= 8 or (fetch == "USUAL" and threads != 256):
+            continue
         if (plan := _row_plan(a, gpu, *choice)).config not in seen:
             seen.append(plan.config)
             yield plan
