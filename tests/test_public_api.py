@@ -76,6 +76,9 @@ SIGNATURES = {
     "transposed": "array",
     "Kernel": "source, name, *, options=(), strided=False",
     "Kernel.__call__": "self, *args, grid, block, shared_bytes=0, cluster=None, pdl=False, stream=None",
+    "Kernel.compile": "self, arch=None",
+    "Kernel.tune": "self, *args, key, candidates, check, again=False",
+    "Kernel.tuned": "self, key, candidates",
 }
 TORCH_SIGNATURES = {
     "Linear": "in_features, out_features, bias=True, device=None, dtype=None, *, format='mxfp8', "
@@ -98,11 +101,12 @@ MEMBERS = {
 # From the top. A part may import itself and those on later lines. A module belongs to the longest name that fits it.
 LAYERS = [
     ["__main__"],
-    ["cli", "torch"],
+    ["cli", "jax", "torch"],
     ["tuning"],
     ["__init__"],
     ["ops", "runtime.kernel"],
-    ["weights"],
+    ["weights", "tuning.kernel_tuner", "runtime.kernel_repeats"],
+    ["tuning.search", "runtime.kernel_launch"],
     ["gemm", "core"],
     ["tuning.tuning_file"],
     ["tuning.calls", "tuning.tokens"],
@@ -158,7 +162,8 @@ def test_the_public_members():
     assert public(nvkern.MxFp8MarlinLinear) == {"set_weight", "forward", "fuse", "close"} | properties
     assert all(isinstance(getattr(nvkern.MxFp8MarlinLinear, name), property) for name in properties)
     kernel = nvkern.Kernel("__global__ void f() {}", "f")
-    assert public(nvkern.MxFp8MarlinLinear(32, 16)) == public(nvkern.Kernel) == public(kernel) == set()
+    assert public(nvkern.MxFp8MarlinLinear(32, 16)) == public(kernel) == set()
+    assert public(nvkern.Kernel) == {"compile", "tune", "tuned"}
 
 
 @pytest.mark.parametrize("name", MEMBERS)

@@ -8,6 +8,7 @@
 constexpr int NVKERN_OTHER = 0, NVKERN_SIGNED = 1, NVKERN_UNSIGNED = 2, NVKERN_FLOAT = 3, NVKERN_BOOL = 4;
 constexpr int NVKERN_WRAPPED = 5;
 constexpr int NVKERN_POINTER = 1 << 3, NVKERN_TO_CONST = 1 << 4, NVKERN_ALIGNMENT_SHIFT = 5, NVKERN_SIZE_SHIFT = 14;
+constexpr int NVKERN_FORMAT_SHIFT = 32;
 
 // A type that converts to float, such as __half, holds one number, where a vector holds several.
 template <class NvkernType, class = float>
@@ -34,30 +35,48 @@ template <> constexpr int NVKERN_KIND<double> = NVKERN_FLOAT;
 template <> constexpr int NVKERN_KIND<bool> = NVKERN_BOOL;
 // clang-format on
 
+// The narrow floats of NVIDIA's headers, which are not included here. fp16 and bf16 have one size, as have the FP8s.
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+struct __nv_fp8_e8m0;
+
+template <class NvkernType>
+constexpr long long NVKERN_FORMAT = 0;
+// clang-format off
+template <> constexpr long long NVKERN_FORMAT<__half> = 1;
+template <> constexpr long long NVKERN_FORMAT<__nv_bfloat16> = 2;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e4m3> = 3;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e5m2> = 4;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e8m0> = 5;
+// clang-format on
+
 // Void and incomplete types have no size, and take the second overload.
 template <class NvkernType, int NVKERN_SIZE = int(sizeof(NvkernType) < 65536 ? sizeof(NvkernType) : 0)>
-__device__ constexpr int nvkern_value_code(int) {
+__device__ constexpr long long nvkern_value_code(int) {
   return NVKERN_KIND<NvkernType> |
          int(alignof(NvkernType) < 256 ? alignof(NvkernType) : 256) << NVKERN_ALIGNMENT_SHIFT |
-         NVKERN_SIZE << NVKERN_SIZE_SHIFT;
+         NVKERN_SIZE << NVKERN_SIZE_SHIFT | NVKERN_FORMAT<NvkernType> << NVKERN_FORMAT_SHIFT;
 }
 template <class NvkernType>
-__device__ constexpr int nvkern_value_code(long) {
+__device__ constexpr long long nvkern_value_code(long) {
   return NVKERN_OTHER | 1 << NVKERN_ALIGNMENT_SHIFT;
 }
 
 template <class NvkernType>
-constexpr int NVKERN_CODE = nvkern_value_code<NvkernType>(0);
+constexpr long long NVKERN_CODE = nvkern_value_code<NvkernType>(0);
 template <class NvkernType>
-constexpr int NVKERN_CODE<NvkernType*> = NVKERN_POINTER | nvkern_value_code<NvkernType>(0);
+constexpr long long NVKERN_CODE<NvkernType*> = NVKERN_POINTER | nvkern_value_code<NvkernType>(0);
 template <class NvkernType>
-constexpr int NVKERN_CODE<const NvkernType*> = NVKERN_POINTER | NVKERN_TO_CONST | nvkern_value_code<NvkernType>(0);
+constexpr long long NVKERN_CODE<const NvkernType*> =
+    NVKERN_POINTER | NVKERN_TO_CONST | nvkern_value_code<NvkernType>(0);
 template <class NvkernType>
-constexpr int NVKERN_CODE<volatile NvkernType*> = NVKERN_CODE<NvkernType*>;
+constexpr long long NVKERN_CODE<volatile NvkernType*> = NVKERN_CODE<NvkernType*>;
 template <class NvkernType>
-constexpr int NVKERN_CODE<const volatile NvkernType*> = NVKERN_CODE<const NvkernType*>;
+constexpr long long NVKERN_CODE<const volatile NvkernType*> = NVKERN_CODE<const NvkernType*>;
 
-template <int... NVKERN_CODES>
+template <long long... NVKERN_CODES>
 struct NvkernCodes {};
 
 template <class... NvkernTypes>

@@ -32,6 +32,14 @@ class Adapter:
         x = view.layout
         return view.address, (x.shape, x.strides, self, x.dtype, x.alignment, view.device, view.writable)
 
+    def pointer_of(self, array: Any) -> int:
+        return self.view(array).address
+
+    def traits_of(self, array: Any) -> Hashable:
+        """All that a `Kernel` checks of an array, its address aside. Both run in every call of one."""
+        view = self.view(array)
+        return view.layout.dtype, view.layout.is_contiguous, view.device, view.writable
+
     def element_strides(self, strides: Sequence[int], dtype: DType) -> Sequence[int]:
         """From those that `read` gives."""
         return strides

@@ -1,6 +1,7 @@
 """CuPy arrays. CuPy holds FP8 and E8M0 as `ml_dtypes` views of uint8 memory, and packed FP4 as uint8."""
 
 import contextlib
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,6 +14,9 @@ from nvkern.interop.view import Layout, View
 
 
 class CupyAdapter(Adapter):
+    pointer_of: Any = staticmethod(operator.attrgetter("data.ptr"))
+    traits_of: Any = staticmethod(operator.attrgetter("dtype", "_c_contiguous", "data.device_id"))  # `flags` is slower
+
     def read(self, array: Any) -> tuple[int, Hashable]:
         data = array.data
         address = data.ptr

@@ -1,5 +1,6 @@
 """Arrays of any other DLPack producer, and memory of nvkern's own for their results."""
 
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,8 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nvkern.core.formats import DType
 from nvkern.interop import dlpack
-from nvkern.interop.adapter import NO_PADDING, Adapter, Allocator
+from nvkern.interop.adapter import DTYPES_BY_NAME, NO_PADDING, Adapter, Allocator
 from nvkern.interop.view import HOST, Layout, View
 from nvkern.runtime.device import get_device
 
@@ -87,26 +89,55 @@ class Borrowed:
     capsule: Any
 
 
-def _producer(array: Any) -> Any:
+def producer_of(array: Any) -> Any:
     return array.array if isinstance(array, Transposed) else array
 
 
-def _is_jax(producer: Any) -> bool:
+def is_jax(producer: Any) -> bool:
     return type(producer).__module__.partition(".")[0] in ("jax", "jaxlib")
+
+
+def is_tracer(array: Any) -> bool:
+    return is_jax(producer := producer_of(array)) and type(producer).__name__.endswith("Tracer")
+
+
+def jax_layout(array: Any) -> Layout:
+    """From the shape and dtype alone, which is all that a tracer has. In memory, JAX's arrays are row-major."""
+    producer = producer_of(array)
+    shape, dtype = tuple(producer.shape), DTYPES_BY_NAME.get(str(producer.dtype))
+    if not all(isinstance(size, int) for size in shape):
+        raise ValueError(f"has shape {shape}; its sizes must be known")
+    if str(producer.dtype) == "float4_e2m1fn":
+        if not shape or shape[-1] % 2:
+            raise ValueError("is FP4 that does not fill whole bytes; pack two values a byte along K")
+        shape, dtype = (*shape[:-1], shape[-1] // 2), DType.FP4
+    if dtype is None:
+        raise ValueError(f"has dtype {producer.dtype}, which nvkern does not take")
+    layout = Layout.dense(shape, dtype)
+    if isinstance(array, Transposed):
+        _require_matrices(layout)
+        layout = layout.transposed
+    return View.of(0, layout.shape, layout.strides, dtype, HOST).layout
+
+
+def _require_matrices(layout: Layout) -> None:
+    if len(layout.shape) not in (2, 3):
+        raise ValueError(f"is the transpose of an array of shape {layout.shape}; expected two dimensions, or three")
 
 
 def locate(array: Any) -> int:
     """The device of a producer's array."""
-    producer = _producer(array)
-    if _is_jax(producer) and type(producer).__name__.endswith("Tracer"):
-        raise TypeError("is a JAX tracer; call nvkern outside jax.jit, on concrete arrays")
+    producer = producer_of(array)
+    if is_tracer(producer):
+        cure = "pass a concrete array here" if "nvkern.jax" in sys.modules else "import nvkern.jax first"
+        raise TypeError(f"is a JAX tracer; {cure}")
     if not hasattr(producer, "__dlpack__") or not hasattr(producer, "__dlpack_device__"):
         raise TypeError(f"is a {type(producer).__name__}; expected a NumPy, CuPy or torch array, or one with DLPack")
     return dlpack.device_index(*producer.__dlpack_device__())
 
 
 def borrow(array: Any, stream: int | None) -> Borrowed:
-    producer = _producer(array)
+    producer = producer_of(array)
     try:
         capsule = dlpack.request(producer, stream)
     except BufferError as error:
@@ -114,12 +145,10 @@ def borrow(array: Any, stream: int | None) -> Borrowed:
     view = dlpack.read(capsule)
     if view.device != dlpack.device_index(*producer.__dlpack_device__()):
         raise ValueError("gave a DLPack capsule on another device than its __dlpack_device__ names")
-    if isinstance(array, Transposed) and len(view.layout.shape) not in (2, 3):
-        raise ValueError(
-            f"is the transpose of an array of shape {view.layout.shape}; expected two dimensions, or three"
-        )
+    if isinstance(array, Transposed):
+        _require_matrices(view.layout)
     layout = view.layout.transposed if isinstance(array, Transposed) else view.layout
-    writable = view.writable and not _is_jax(producer)  # JAX arrays are immutable, though their capsules do not say so
+    writable = view.writable and not is_jax(producer)  # JAX arrays are immutable, though their capsules do not say so
     view = View.of(view.address, layout.shape, layout.strides, layout.dtype, view.device, writable)
     return Borrowed(view, producer, capsule)
 

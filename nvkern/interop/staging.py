@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 class Stager(NamedTuple):
     takes: Callable[[Sequence[Any], Any], bool]  # is given all of a call's arrays and outputs, and its stream
     call: Callable[..., Any]  # has the parameters and the result of `dispatch.call`
+    launch: Callable[..., None] | None = None  # and those of `kernel.launch`, if the program can write into its arrays
 
 
 STAGERS: list[Stager] = []  # a framework's package adds its own, when it is imported

@@ -28,13 +28,16 @@ class _NoBackward(torch.autograd.Function):
 
 class TorchAdapter(Adapter):
     pool_knows_capture = True
-    address_of = staticmethod(torch.Tensor.data_ptr)
+    address_of = pointer_of = staticmethod(torch.Tensor.data_ptr)
     note_writes = staticmethod(torch._C._increment_version)  # it skips inference tensors, which have no version
 
     def read(self, array: torch.Tensor) -> tuple[int, Hashable]:
         address = array.data_ptr()
         offset = address & 15 if address and not array.is_neg() else None  # None: empty, or refused by `view`
         return address, (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, offset)
+
+    def traits_of(self, array: torch.Tensor) -> Hashable:
+        return array.dtype, array.is_contiguous(), array.device, array.is_neg(), array.is_nested
 
     def guard(self, arrays: Sequence[torch.Tensor]) -> Guard:
         # One call compares each tensor's class, dispatch keys, dtype, device, requires_grad, shape and strides.

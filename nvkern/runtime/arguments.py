@@ -24,6 +24,8 @@ class Kind(enum.IntEnum):
 _INTEGERS = (Kind.SIGNED, Kind.UNSIGNED)
 _OPAQUE = (Kind.OTHER, Kind.WRAPPED)
 _NUMPY_KINDS = {Kind.SIGNED: "iu", Kind.UNSIGNED: "iu", Kind.FLOAT: "f", Kind.BOOL: "b"}
+_CUDA_TYPES = (None, DType.FP16, DType.BF16, DType.E4M3, DType.E5M2, DType.E8M0)  # as the probe numbers them
+_INTEGER_CODES = {1: "b", 2: "h", 4: "i", 8: "q"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Parameter:
     alignment: int
     is_pointer: bool
     is_const: bool
+    format: DType | None  # if it is one of the narrow floats of NVIDIA's headers
 
     @property
     def may_write(self) -> bool:
@@ -42,6 +45,8 @@ class Parameter:
 
     @property
     def type_name(self) -> str:
+        if self.format:
+            return self.format
         if self.kind in _OPAQUE:
             return f"a struct of {self.size} bytes"
         stems = {Kind.SIGNED: "int", Kind.UNSIGNED: "uint", Kind.FLOAT: "float"}
@@ -54,7 +59,7 @@ class Parameter:
         if self.kind in _INTEGERS:
             fits = self.size in (1, dtype.itemsize)
         elif self.kind is Kind.WRAPPED:
-            fits = self.size == dtype.itemsize
+            fits = self.size == dtype.itemsize and self._takes(dtype)
         elif self.kind is Kind.OTHER:  # void, of size 0, or a vector of whole elements
             fits = self.size % dtype.itemsize == 0
         else:
@@ -67,10 +72,27 @@ class Parameter:
         if address % self.alignment:
             raise ValueError(f"is not aligned to the {self.alignment} bytes that its parameter's type needs; copy it")
         if self.may_write and not writable:
-            raise ValueError("is read-only, as every JAX array is; declare its parameter as a pointer to const")
+            raise ValueError(
+                "is read-only, as every JAX array is; declare its parameter as a pointer to const, "
+                "or call nvkern.jax.launch"
+            )
         return struct.pack("Q", address)
 
-    def pack_value(self, value: np.generic | bytes | float | None) -> bytes:
+    def _takes(self, dtype_name: str) -> bool:
+        """Integers may hold any format's bits, but the bits of one float format mean something else in another."""
+        return not self.format or dtype_name == self.format or "float" not in dtype_name
+
+    def struct_code(self, kind: type) -> str | None:
+        """The code with which `struct` packs and refuses values of this type just as `pack_value` does, if any."""
+        if self.is_pointer or kind not in (bool, int, float):
+            return None
+        if self.kind is Kind.FLOAT:
+            return "f" if self.size == 4 else "d"
+        if self.kind in _INTEGERS and (code := _INTEGER_CODES.get(self.size)):
+            return code if self.kind is Kind.SIGNED else code.upper()
+        return "?" if self.kind is Kind.BOOL and kind is bool else None
+
+    def pack_value(self, value: object) -> bytes:
         packed = self._pack_pointer(value) if self.is_pointer else self._pack_number(value)
         if packed is None:
             wanted = "an array or None" if self.is_pointer else self.type_name
@@ -85,7 +107,7 @@ class Parameter:
         if isinstance(value, np.generic):
             is_raw = self.kind in _OPAQUE or (self.kind is Kind.UNSIGNED and self.size <= 2)
             fits = value.nbytes == self.size and (is_raw or value.dtype.kind in _NUMPY_KINDS[self.kind])
-            return value.tobytes() if fits else None
+            return value.tobytes() if fits and (not self.format or self._takes(value.dtype.name)) else None
         if isinstance(value, bytes):
             return value if self.kind in _OPAQUE and len(value) == self.size else None
         try:
@@ -104,5 +126,10 @@ def probe_of(name: str) -> str:
 
 
 def parameters(probe_symbol: str) -> list[Parameter]:
-    codes = map(int, re.findall(r"Li(\d+)E", probe_symbol))
-    return [Parameter(Kind(code & 7), code >> 14, code >> 5 & 511, bool(code & 8), bool(code & 16)) for code in codes]
+    codes = map(int, re.findall(r"Lx(\d+)E", probe_symbol))
+    return [_decode(code) for code in codes]
+
+
+def _decode(code: int) -> Parameter:
+    kind, size, alignment = Kind(code & 7), code >> 14 & 0xFFFF, code >> 5 & 511
+    return Parameter(kind, size, alignment, bool(code & 8), bool(code & 16), _CUDA_TYPES[code >> 32])

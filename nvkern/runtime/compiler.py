@@ -8,6 +8,7 @@ import json
 import locale
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -19,13 +20,17 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from nvkern.runtime import cache, params, sources, user_source, wheels
+from nvkern.runtime import cache, cuda_headers, params, sources, user_source, wheels
 from nvkern.runtime.errors import Error
 from nvkern.runtime.exit_guard import delaying_exit
-from nvkern.runtime.gpu import Gpu
+from nvkern.runtime.gpu import ARCHITECTURES, Gpu
+from nvkern.runtime.gpu import describe as describe_gpu
 from nvkern.runtime.sources import Variant
 
 log = logging.getLogger("nvkern")
+
+# GPUs that take the cubins of an earlier one, and so may be unknown to an NVRTC that can serve them.
+_KINDRED_GPUS = ("sm_88", "sm_103", "sm_121")
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,17 @@ def knows(arch: str) -> bool:
     version()
     with delaying_exit():
         return int(arch.removeprefix("sm_").removesuffix("a")) in _check(nvrtc.nvrtcGetSupportedArchs())
+
+
+def target_named(label: str, arch: Any) -> Gpu:
+    """A GPU that tells only what to compile for. `label` names the argument that `arch` came in."""
+    spelling = r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?(?:\+ptx)?"
+    if not (match := re.fullmatch(spelling, arch.strip().lower()) if isinstance(arch, str) else None):
+        raise ValueError(f"{label} is {arch!r}; expected an architecture such as {', '.join(ARCHITECTURES)}")
+    target = describe_gpu(f"{label} {arch}", int(match[1]), int(match[2]), 0, 0)
+    if (name := f"sm_{match[1]}{match[2]}") not in _KINDRED_GPUS and not knows(name):
+        raise Error(f"{describe()} cannot compile for {name}; check the name, or upgrade NVRTC")
+    return target
 
 
 def require_match(driver: tuple[int, int], gpu: Gpu) -> None:
@@ -179,9 +195,8 @@ def get_cubin(program: Program, *, use_cached: bool = True) -> Cubin:
         log.info("could not read the cache: %s", error)
         _report_miss(policy, f"cannot be read ({error}); let this user read it, or set NVKERN_CACHE_DIR")
     else:
-        cure = (
-            f"nvkern warmup --arch {program.arch}" if program.is_builtin else "this program once without the variable"
-        )
+        users_cure = f'this program once without the variable, or the Kernel\'s compile("{program.arch}")'
+        cure = f"nvkern warmup --arch {program.arch}" if program.is_builtin else users_cure
         wanted = f"{program.name} for {program.arch} and NVRTC {version()[0]}.{version()[1]}"
         _report_miss(policy, f"lacks {wanted}; to fill it, run: {cure}")
     return build(program)[0]
@@ -234,6 +249,11 @@ def run_nvrtc(program: Program) -> Cubin:
         return _compile(program)
 
 
+def _users_options() -> list[str]:
+    """Those that stay out of the key. On a hit in NVRTC's own cache, the report would lack the registers and spills."""
+    return [f"-I{folder}" for folder in cuda_headers.folders(version()[0])] + ["--no-cache"] * (version() >= (12, 9))
+
+
 def _compile(program: Program) -> Cubin:
     headers = _headers(program)
     texts, names = [text.encode() for text in headers.values()], [name.encode() for name in headers]
@@ -242,13 +262,13 @@ def _compile(program: Program) -> Cubin:
     try:
         for expression in expressions:
             _check(nvrtc.nvrtcAddNameExpression(handle, expression))
-        options = [option.encode() for option in program.options]
+        options = [os.fsencode(each) for each in (*program.options, *(() if program.is_builtin else _users_options()))]
         with _callers_locale():
             (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), options)
         report = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = report.rstrip(b"\0").decode(errors="replace")
         if status:
-            raise Error(f"NVRTC could not compile {program.name}:\n{text}")
+            raise Error(f"NVRTC could not compile {program.name}:\n{text}{cuda_headers.cure(text, version())}")
         symbol, *probe = (_check(nvrtc.nvrtcGetLoweredName(handle, each)).decode() for each in expressions)
         return Cubin(_fetch(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbol, text, *probe)
     finally:

@@ -1,36 +1,43 @@
-"""A user's own CUDA source, through nvkern's compiler, cache, arrays and launch."""
+"""A user's own CUDA source, through nvkern's compiler, cache, arrays, launch and tuning file."""
 
-import ctypes
-import math
+import hashlib
+import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from nvkern.core import checks
-from nvkern.interop import streams
-from nvkern.interop.view import HOST, Layout
-from nvkern.runtime import arguments, compiler, user_source
-from nvkern.runtime.arguments import Parameter
-from nvkern.runtime.device import Device, Loaded, current_index, get_device
-from nvkern.runtime.driver import check, cuda
-from nvkern.runtime.gpu import Gpu
-from nvkern.runtime.launch import MAX_GRID, Extent, make_config
+from nvkern.interop import general, streams
+from nvkern.interop.arrays import adapter_of
+from nvkern.interop.staging import stager_of
+from nvkern.interop.view import HOST
+from nvkern.runtime import arguments, compiler, files, user_source
+from nvkern.runtime.device import Device, current_index, describe_gpu, get_device
+from nvkern.runtime.driver import why_no_gpu
+from nvkern.runtime.gpu import TYPICAL, Gpu
+from nvkern.runtime.kernel_launch import VALUES, Function, Geometry, Prototype, geometry_of, labels_of
+from nvkern.runtime.kernel_repeats import Repeats
+from nvkern.runtime.resources import Resources, resources_of
+from nvkern.tuning import kernel_tuner, tuning_file
 
-_MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER_BLOCKS = 8
-_VALUES = (int, float, complex, str, bytes, np.generic, type(None))
+log = logging.getLogger("nvkern")
+
+KERNELS: dict[str, "Kernel"] = {}  # by digest, which is how a framework's compiled program names one
+_DEFINITION = ("_file", "_source", "_name", "_options", "_strided")
+
+T = TypeVar("T", bound=Mapping[str, Any])
 
 
 class Kernel:
     """A `__global__` function of `source`, which is CUDA text or a `Path`. It is compiled at first use, and cached.
 
-    `name` may be a template instance, such as "scale<256>". `options` go to NVRTC. The source may include the headers
-    of kernels_src/include, such as "base.cuh", and its own, from beside it or from a folder given by -I, which come
-    first. Arrays must be contiguous, unless `strided=True` says that the kernel is told their strides.
+    `name` may be a template instance, such as "scale<256>". `options` go to NVRTC. The source may include its own
+    headers, from beside it or from a folder given by -I; those of kernels_src/include, such as "base.cuh"; and
+    NVIDIA's, such as <cuda_bf16.h>. Arrays must be contiguous, unless `strided=True` says that the kernel is told their
+    strides.
     """
 
     def __init__(
@@ -53,7 +60,19 @@ class Kernel:
         if isinstance(options, str) or not all(isinstance(option, str) for option in self._options):
             raise ValueError(f'options is {options!r}; expected a list of strings, such as ["-DTILE=64"]')
         self._strided = checks.flag("strided", strided)
-        self._loaded: dict[tuple[Device, Gpu, int | None], tuple[Loaded, list[Parameter]]] = {}
+        self.__setstate__(self.__getstate__())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFINITION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_strided": False} | state)
+        self._functions: dict[tuple[Device, Gpu, int | None], Function] = {}
+        self._repeats: dict[tuple[type, ...], Repeats] = {}
+        self._source_digest = _digest_of(self._source, self._options)  # with no path, so a tuning file can move
+        # The same text may include other headers in another folder.
+        self._digest = _digest_of(os.path.dirname(self._file), self._source_digest, self._name, self._strided)
+        KERNELS[self._digest] = self
 
     def __call__(
         self,
@@ -71,49 +90,93 @@ class Kernel:
         parameter's type. With `pdl=True` the kernel must call `griddep_wait()` before it touches any array. Arguments
         that do not match the parameters raise `ValueError` before the launch.
         """
-        grids, blocks = _extent("grid", grid, 0, MAX_GRID), _extent("block", block, 1, _MAX_BLOCK)
-        clusters = _extent("cluster", 1 if cluster is None else cluster, 1, (_MAX_CLUSTER_BLOCKS,) * 3)
-        pdl = checks.flag("pdl", pdl)
-        labels = [f"argument {position} of {self._name}" for position in range(len(args))]
-        arrays = [None if isinstance(arg, _VALUES) else arg for arg in args]
+        launch(self, args, [grid, block, shared_bytes, cluster, pdl], stream)
+
+    def compile(self, arch: str | None = None) -> Resources:
+        """Put its cubin into the cache, and give its registers and spills.
+
+        `arch` is such as "sm_90a", and then no GPU is needed. By default it is that of the current GPU.
+        """
+        if arch is None and (reason := why_no_gpu()):
+            raise ValueError(f'arch is None ({reason}); name the architecture, as in compile("sm_90a")')
+        gpu = describe_gpu(current_index()) if arch is None else compiler.target_named("arch", arch)
+        if not (cubin := compiler.cached(program := self._program(gpu))):
+            cubin, error = compiler.build(program)
+            if error and files.cache_folder():
+                log.warning("%s was compiled, but not cached: %s", self._name, error)
+        return resources_of(cubin, gpu.arch)
+
+    def tune(
+        self, *args: Any, key: str | int, candidates: Mapping[str, T], check: Callable[..., Any], again: bool = False
+    ) -> T:
+        """Time the candidates on `args`, save the name of the fastest right one under `key`, and return that one.
+
+        A candidate is a dict of a call's keywords, such as {"grid": 8, "block": 256}. Each runs on copies of the arrays
+        that the kernel may write, so none of yours changes. `check` is given those copies, in order, as NumPy arrays,
+        and returns whether they are right. If the tuning file has the answer, nothing is timed unless `again` is set.
+        """
+        key, geometries = kernel_tuner.checked_key(key), kernel_tuner.geometries_of(candidates)
+        if not callable(check):
+            raise TypeError(f"check is a {type(check).__name__}; expected a function of the arrays that are written")
+        again, arrays = checks.flag("again", again), _arrays_of(args)
+        device = get_device(self._device_of(arrays))
+        place = self._place(key, device.gpu)
+        name = None if again else tuning_file.table().launch_for(place)
+        if name is None or name not in candidates:
+            function = self._load(device)
+            function.prototype.require_count(args)
+            name = kernel_tuner.tune(function, args, arrays, place, geometries, check)
+        return candidates[name]
+
+    def tuned(self, key: str | int, candidates: Mapping[str, T]) -> T:
+        """The candidate that `tune` saved under `key` for the current GPU, or else the first. It times nothing."""
+        kernel_tuner.require_candidates(candidates)
+        name = tuned_name(self._digest, key)
+        return candidates[name if name is not None and name in candidates else next(iter(candidates))]
+
+    def _place(self, key: str | int, gpu: Gpu) -> tuning_file.KernelPlace:
+        return tuning_file.KernelPlace(self._name, self._source_digest, key, gpu)
+
+    def _device_of(self, arrays: Sequence[Any]) -> int:
         if all(array is None for array in arrays):
-            index, stream = current_index(), 0 if stream is None else stream
-        elif (index := streams.common_device(labels, arrays)) == HOST:
+            return current_index()
+        if (index := streams.common_device(labels_of(self._name, arrays), arrays)) == HOST:
             raise ValueError(f"the arrays of {self._name} are on the host; a Kernel needs them on a GPU")
+        return index
 
-        device = get_device(index)
-        loaded, parameters = self._load(device)
-        if len(args) != len(parameters):
-            raise ValueError(f"{self._name} takes {len(parameters)} arguments, but {len(args)} were given")
-        if math.prod(blocks) > loaded.most_threads:
-            raise ValueError(f"block is {block}; {self._name} takes at most {loaded.most_threads} threads a block")
-        shared_bytes = checks.integer("shared_bytes", shared_bytes, 0, loaded.most_shared_bytes)
-        _check_cluster(clusters, grids, device.gpu)
-
-        written = [position for position, parameter in enumerate(parameters) if parameter.may_write]
-        with streams.on_stream(device, labels, arrays, stream, written) as (operands, handle):
-            packed = []
-            for label, parameter, arg, view in zip(labels, parameters, args, operands.views, strict=True):
-                with streams.about(label):
-                    if view is None:
-                        packed.append(parameter.pack_value(arg))
-                    else:
-                        packed.append(parameter.pack_address(view.address, view.layout.dtype, view.writable))
-                        self._check_layout(view.layout)
-            if 0 not in grids:
-                config = make_config(grids, blocks, shared_bytes, clusters, pdl and device.allows_pdl(handle))
-                config.hStream = handle
-                pointers = (ctypes.c_char_p * len(packed))(*packed)
-                function = self._load(device)[0].function  # the stream may have chosen another context
-                launched = cuda.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0)
-                check(launched, f"launch {self._name}")
-
-    def _check_layout(self, layout: Layout) -> None:
-        if not (self._strided or layout.is_contiguous):
-            raise ValueError(
-                f"is not contiguous: it has shape {layout.shape} and strides {layout.strides}, and only its address is "
-                "passed; copy it, or make the Kernel with strided=True if it is told the strides"
+    def _launch_with_care(self, args: tuple, spelled: list[Any], stream: Any) -> None:
+        arrays = _arrays_of(args)
+        if (stager := stager_of(arrays, stream)) and stager.launch:
+            stager.launch(self, args, spelled, stream)
+            return
+        geometry = geometry_of(*spelled)
+        if any(map(general.is_tracer, arrays)):
+            raise TypeError(
+                f"{self._name} was given a JAX tracer, which has no memory to write; "
+                "call nvkern.jax.launch(kernel, ...), which returns the results"
             )
+        device = get_device(self._device_of(arrays))
+        function = self._load(device)
+        prototype = function.prototype
+        prototype.require_count(args)
+        function.require_room(geometry)
+        chosen = 0 if stream is None and all(array is None for array in arrays) else stream
+        with streams.on_stream(device, labels_of(self._name, args), arrays, chosen, prototype.written) as (taken, on):
+            # The stream may have chosen another context.
+            self._load(device).launch(geometry, prototype.pack(args, taken.views), on)
+        if stream is None and device.context_id() is None:
+            self._remember(args, spelled, function, geometry)
+
+    def _remember(self, args: tuple, spelled: list[Any], function: Function, geometry: Geometry) -> None:
+        adapters = {adapter_of(arg) for arg in args if not isinstance(arg, VALUES)}
+        if len(adapters) != 1 or (adapter := adapters.pop()) is None or list in map(type, spelled):
+            return
+        if 0 in geometry.grid or (geometry.pdl and not function.device.captures_pdl):
+            return
+        repeats = self._repeats.get(types := tuple(map(type, args)))
+        if repeats is None or (repeats.prototype, repeats.adapter) != (function.prototype, adapter):
+            repeats = self._repeats[types] = Repeats(function.prototype, args, adapter)
+        repeats.remember(args, spelled, function, geometry)
 
     def _program(self, gpu: Gpu) -> compiler.Program:
         return compiler.Program(
@@ -125,26 +188,41 @@ class Kernel:
             arguments.probe_of(self._name),
         )
 
-    def _load(self, device: Device) -> tuple[Loaded, list[Parameter]]:
-        if (key := (device, device.gpu, device.context_id())) not in self._loaded:
+    def _prototype_in(self, probe_symbol: str) -> Prototype:
+        return Prototype(self._name, tuple(arguments.parameters(probe_symbol)), self._strided)
+
+    def _prototype(self) -> Prototype:
+        """For a tracer, which has no device. With no GPU it can still give shapes, from Hopper's build."""
+        if not why_no_gpu():
+            return self._load(get_device(current_index())).prototype
+        return self._prototype_in(compiler.get_cubin(self._program(TYPICAL["sm_90a"])).probe_symbol)
+
+    def _load(self, device: Device) -> Function:
+        if (key := (device, device.gpu, device.context_id())) not in self._functions:
             with device.current():
                 loaded = device.load(self._program(device.gpu))
-            self._loaded[key] = loaded, arguments.parameters(loaded.probe_symbol)
-        return self._loaded[key]
+            self._functions[key] = Function(self._prototype_in(loaded.probe_symbol), device, loaded)
+        return self._functions[key]
 
 
-def _extent(name: str, value: Any, least: int, limits: Extent) -> Extent:
-    sizes = list(value) if isinstance(value, tuple | list) else [value]
-    if not 1 <= len(sizes) <= 3:
-        raise ValueError(f"{name} is {value!r}; expected an integer, or a tuple of one to three")
-    x, y, z = (checks.integer(name, size, least, most) for size, most in zip([*sizes, 1, 1], limits, strict=False))
-    return x, y, z
+def launch(kernel: Kernel, args: tuple, spelled: list[Any], stream: Any) -> None:
+    """`spelled` is the geometry as the caller gave it. torch.compile traces another function in this one's place."""
+    repeats = kernel._repeats.get(tuple(map(type, args)))
+    if repeats is None or stream is not None or not repeats.launch(args, spelled):
+        kernel._launch_with_care(args, spelled[: len(Geometry._fields)], stream)
 
 
-def _check_cluster(cluster: Extent, grid: Extent, gpu: Gpu) -> None:
-    if cluster != (1, 1, 1) and gpu.level < 90:
-        raise ValueError(f"cluster is {cluster}, but {gpu.name} has no clusters; they need sm_90 or later")
-    if math.prod(cluster) > _MAX_CLUSTER_BLOCKS or any(size % step for size, step in zip(grid, cluster, strict=True)):
-        raise ValueError(
-            f"cluster is {cluster}; it must divide grid {grid} and hold {_MAX_CLUSTER_BLOCKS} blocks at most"
-        )
+def tuned_name(digest: str, key: Any) -> str | None:
+    """To torch.compile, the result is a constant."""
+    key = kernel_tuner.checked_key(key)
+    if why_no_gpu():
+        return None
+    return tuning_file.table().launch_for(KERNELS[digest]._place(key, get_device(current_index()).gpu))
+
+
+def _arrays_of(args: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(arg, VALUES) else arg for arg in args]
+
+
+def _digest_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -1,7 +1,7 @@
 """nvkern in PyTorch models. Importing it also lets torch.compile trace nvkern's functions and layers."""
 
 from nvkern import migrations
-from nvkern.torch import custom_ops
+from nvkern.torch import custom_ops, kernels
 from nvkern.torch.checkpoints.loading import load_checkpoint
 from nvkern.torch.checkpoints.pretrained import from_pretrained
 from nvkern.torch.conversion import convert
@@ -14,4 +14,5 @@ from nvkern.torch.warmup import warm_up
 __all__ = ["Experts", "Linear", "PackedTensor", "convert", "from_pretrained", "fuse", "load_checkpoint", "warm_up"]
 
 custom_ops.register()
+kernels.register()
 migrations.name_for_pickles(__name__)

@@ -23,6 +23,7 @@ from nvkern.interop.arrays import transposed
 from nvkern.interop.staging import STAGERS, Stager
 from nvkern.interop.torch_adapter import FROM_TORCH, TO_TORCH
 from nvkern.interop.view import Layout
+from nvkern.torch.kernels import traced_launch
 
 _LIBRARY = torch.library.Library("nvkern", "DEF")
 _NAMES = {name: name if name in nvkern.__all__ else f"_{name}" for name in OPS}
@@ -36,7 +37,7 @@ def register() -> None:
             _register(op)
     torch.compiler.substitute_in_graph(dispatch.call)(_traced_call)
     torch.compiler.substitute_in_graph(transposed)(_traced_transposed)
-    STAGERS.append(Stager(_has_tracer, _traced_call))
+    STAGERS.append(Stager(_has_tracer, _traced_call, traced_launch))
 
 
 def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:

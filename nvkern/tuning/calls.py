@@ -44,6 +44,10 @@ def _encode_layout(layout: Layout) -> dict[str, Any]:
     return encoded
 
 
+def encode_gpu(gpu: Gpu) -> dict[str, Any]:
+    return {"name": gpu.name, "arch": gpu.arch, "sms": gpu.sms, "shared_bytes": gpu.shared_bytes}
+
+
 def encode(call: Call) -> dict[str, Any]:
     """An option that the op gained is left out at its default, so a call's line stays the same across releases."""
     signature, op, gpu = call.signature, call.signature.op, call.gpu
@@ -55,7 +59,7 @@ def encode(call: Call) -> dict[str, Any]:
         "options": {name: value for name, value in options if (name, value) not in op.added.items()},
         "out": signature.out and [_encode_layout(layout) for layout in signature.out],
         "pdl": call.pdl,
-        "gpu": gpu and {"name": gpu.name, "arch": gpu.arch, "sms": gpu.sms, "shared_bytes": gpu.shared_bytes},
+        "gpu": gpu and encode_gpu(gpu),
     }
     return {name: value for name, value in encoded.items() if value is not None}
 
@@ -123,7 +127,7 @@ def _decode_option(name: str, value: Any) -> Any:
     return value
 
 
-def _decode_gpu(value: Any) -> Gpu:
+def decode_gpu(value: Any) -> Gpu:
     value = members("gpu", value, ("name", "arch", "sms", "shared_bytes"))
     if not isinstance(value["name"], str) or not value["name"].isprintable():
         raise wrong("gpu.name", value["name"], "a string of printable characters")
@@ -154,7 +158,7 @@ def decode(value: Any) -> Call:
         tuple(_decode_option(name, options[name]) if name in options else op.added[name] for name in op.options),
         tuple(_decode_layout(f"out[{position}]", each) for position, each in enumerate(out)) if out else None,
     )
-    gpu = None if value.get("gpu") is None else _decode_gpu(value["gpu"])
+    gpu = None if value.get("gpu") is None else decode_gpu(value["gpu"])
     try:
         plan.check(signature)
     except (ArithmeticError, AttributeError, LookupError, TypeError) as error:  # options that no public call gives

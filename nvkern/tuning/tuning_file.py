@@ -13,7 +13,7 @@ import shutil
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvkern import migrations
 from nvkern.core import plan
@@ -37,6 +37,23 @@ class Entry:
     tuned_us: float | None = None
 
 
+class KernelPlace(NamedTuple):
+    """What the entry of a user's kernel is for."""
+
+    kernel: str
+    source: str  # a digest: two projects may give their kernels one name
+    key: str | int
+    gpu: Gpu
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    place: KernelPlace
+    launch: str  # the user's name for the winner. The launch itself always comes from the program
+    default_us: float
+    tuned_us: float
+
+
 def path() -> Path:
     """For the commands that need a file."""
     if (file := files.tuning_path()) is None:
@@ -57,7 +74,10 @@ def key_of(signature: Signature) -> Hashable:
     return typical.op.name, typical.options, *(each and (each.dtype, each.shape) for each in typical.arrays)
 
 
-def _encode(entry: Entry) -> dict[str, Any]:
+def _encode(entry: Entry | KernelEntry) -> dict[str, Any]:
+    if isinstance(entry, KernelEntry):
+        place = entry.place._asdict() | {"gpu": calls.encode_gpu(entry.place.gpu)}
+        return place | {"launch": entry.launch, "default_us": entry.default_us, "tuned_us": entry.tuned_us}
     return {
         "call": calls.encode(entry.call),
         "tokens": token_range(tokens.count(entry.call.signature)),
@@ -80,6 +100,18 @@ def _decode(value: Any) -> Entry:
         raise calls.wrong("config", config, "an object of whole numbers and strings, or null")
     times = [value.get(name) if type(value.get(name)) in (int, float) else None for name in ("default_us", "tuned_us")]
     return Entry(call, config, calls.optional_flag("pdl", value.get("pdl")), *times)
+
+
+def _is_kernels(value: Any) -> bool:
+    return isinstance(value, dict) and "kernel" in value
+
+
+def _decode_kernels(value: Any) -> tuple[KernelPlace, str]:
+    value = calls.members("it", value, (*KernelPlace._fields, "launch"), ("default_us", "tuned_us"))
+    for name in "kernel", "source", "key", "launch":
+        if not (type(value[name]) is str or (name == "key" and type(value[name]) is int)):
+            raise calls.wrong(name, value[name], "a string" + " or a whole number" * (name == "key"))
+    return KernelPlace(value["kernel"], value["source"], value["key"], calls.decode_gpu(value["gpu"])), value["launch"]
 
 
 def _parse(file: Path, content: bytes) -> list[Any]:
@@ -124,9 +156,13 @@ class Table:
         self._warned: set[Hashable] = set()
         self._values: dict[Op | None, list[tuple[int, Any]]] = {}
         self._entries: dict[Op | None, dict[Hashable, dict[Gpu | None, Entry]]] = {}
+        self._launches: dict[KernelPlace, str] = {}
         try:
             for number, value in enumerate(_parse(file, file.read_bytes()) if file else (), 1):
-                self._values.setdefault(_op_named_by(value), []).append((number, value))
+                if _is_kernels(value):
+                    self._add_launch(number, value)
+                else:
+                    self._values.setdefault(_op_named_by(value), []).append((number, value))
         except FileNotFoundError:
             if os.environ.get("NVKERN_TUNING"):
                 log.warning("NVKERN_TUNING names %s, which does not exist, so calls use their default plans", file)
@@ -138,6 +174,15 @@ class Table:
         if about not in self._warned:
             self._warned.add(about)
             log.warning("%s: %s; using the default plan. %s", self.file, fault, cure)
+
+    def _add_launch(self, number: int, value: Any) -> None:
+        try:
+            self._launches.update([_decode_kernels(value)])
+        except ValueError as error:
+            self._warn_once("corrupt kernel", f"entry {number}: {error}", "Mend the entry, or remove it")
+
+    def launch_for(self, place: KernelPlace) -> str | None:
+        return self._launches.get(place)
 
     def _entries_of(self, op: Op | None) -> dict[Hashable, dict[Gpu | None, Entry]]:
         """By key and GPU. They are decoded an op at a time, to keep first calls quick."""
@@ -197,10 +242,13 @@ def tuned_plan(signature: Signature, checked: Checked, gpu: Gpu) -> Plan | None:
 
 def _place(value: Any) -> Hashable:
     try:
-        call = _decode(value).call
+        return _decode_kernels(value)[0] if _is_kernels(value) else _place_of(_decode(value))
     except ValueError:
         return None
-    return key_of(call.signature), call.gpu
+
+
+def _place_of(entry: Entry | KernelEntry) -> Hashable:
+    return entry.place if isinstance(entry, KernelEntry) else (key_of(entry.call.signature), entry.call.gpu)
 
 
 def _format(values: list[Any]) -> str:
@@ -216,14 +264,14 @@ def _format(values: list[Any]) -> str:
     return f'{{\n  "version": {version},\n  "entries": [{",".join(map(format_entry, values))}\n  ]\n}}\n'
 
 
-def save(entries: Iterable[Entry]) -> None:
+def save(entries: Iterable[Entry | KernelEntry]) -> None:
     """Merge these into the file as it is now. Entries that this version cannot read are kept for one that can.
 
     A file that cannot be read at all raises `ValueError`, and is left as it is.
     """
     file = path().resolve()
-    new = {(key_of(entry.call.signature), entry.call.gpu): entry for entry in entries}
-    ops = {entry.call.signature.op for entry in new.values()}
+    new = {_place_of(entry): entry for entry in entries}
+    ops = {entry.call.signature.op if isinstance(entry, Entry) else None for entry in new.values()}
     with files.locked(file, LOCK_WAIT_S) as (stream, has_lock):
         stream.seek(0)
         kept = [

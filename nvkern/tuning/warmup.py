@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from nvkern.core import plan
 from nvkern.core.plan import Op, Signature
 from nvkern.core.strided_copy import STRIDED_COPY, variants_of
-from nvkern.runtime import compiler, gpu, gpu_survey
+from nvkern.runtime import compiler, gpu_survey
 from nvkern.runtime.compiler import Program
 from nvkern.runtime.driver import why_no_gpu
 from nvkern.runtime.errors import Error
@@ -26,16 +25,9 @@ TOKEN_COUNTS = (
     *((n << shift) + odd for shift in range(10, 17) for n in range(8, 16) for odd in (0, 1)),
 )
 
-# GPUs that take the cubins of an earlier one, and so may be unknown to an NVRTC that can serve them.
-_KINDRED_GPUS = ("sm_88", "sm_103", "sm_121")
-
 
 def typical_gpus(arch: str) -> list[Gpu]:
-    if not (match := re.fullmatch(r"(?:sm_?|compute_)?([0-9]{1,2})\.?([0-9])[af]?(?:\+ptx)?", arch.strip().lower())):
-        raise ValueError(f"--arch is {arch!r}; expected an architecture such as {', '.join(gpu.ARCHITECTURES)}")
-    target = gpu.describe(f"--arch {arch}", int(match[1]), int(match[2]), 0, 0)
-    if (name := f"sm_{match[1]}{match[2]}") not in _KINDRED_GPUS and not compiler.knows(name):
-        raise Error(f"{compiler.describe()} cannot compile for {name}; check the name, or upgrade NVRTC")
+    target = compiler.target_named("--arch", arch)
     model = next((each for each in TYPICAL.values() if each.level == target.level), TYPICAL["sm_100"])
     typical = dataclasses.replace(model, arch=target.arch, level=target.level)
     # sm_86 runs sm_80's cubins, with less shared memory.

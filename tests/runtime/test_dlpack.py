@@ -286,10 +286,12 @@ def test_transposed_takes_only_a_matrix_or_a_stack():
         nvkern.swizzle_scales(nvkern.transposed(Producer(np.zeros((2, 2, 2, 2), np.uint8))))
 
 
-def test_under_jax_jit_the_error_says_what_to_do():
+def test_under_jax_jit_the_error_says_what_to_do(monkeypatch):
     import jax
 
-    with pytest.raises(TypeError, match=r"^x is a JAX tracer; call nvkern outside jax\.jit"):
+    monkeypatch.setattr("nvkern.interop.staging.STAGERS", [])  # another test may have imported nvkern.jax
+    monkeypatch.delitem(sys.modules, "nvkern.jax", raising=False)
+    with pytest.raises(TypeError, match=r"^x is a JAX tracer; import nvkern\.jax first"):
         jax.jit(nvkern.fused_weighted_swiglu_act_quant)(BACKENDS["jax-cpu"].put(normal((2, 8))))
 
 

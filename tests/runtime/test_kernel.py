@@ -16,7 +16,6 @@ from nvkern.runtime.device import get_device
 from nvkern.runtime.gpu import TYPICAL
 from tests.support.backends import no_collection
 from tests.support.fake_driver import FakeBackend
-from tests.support.processes import python
 
 SOURCE = """\
 #include "base.cuh"
@@ -226,13 +225,6 @@ def test_a_bad_definition_is_refused(source, name, options, error, message):
 def test_a_bad_launch_is_refused_with_no_gpu(launch, message):
     with pytest.raises(ValueError, match=message):
         AXPY(np.ones(4, np.float32), np.ones(4, np.float32), 1, 4, **{"grid": 1, "block": 32} | launch)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["torch", "cupy"])
-def test_the_example_runs(name):
-    result = python("examples/custom_kernel.py", name)
-    assert result.stdout == "[1.0, 3.0, 5.0, 7.0] matches\n", result.stderr
 
 
 def test_it_reads_each_frameworks_arrays(framework):

@@ -123,6 +123,7 @@ class FakeDriver:
     def __init__(self, cards, version):
         self.cards, self.version = cards, version
         self.launches, self.synchronised = [], []
+        self.stand_ins = {}  # by a part of a kernel's name: a struct format of its parameters, and a function of them
         self.primaries, self.events, self.memory = {}, {}, {}  # the open contexts by GPU; what lives, by its handle
         self.calls = collections.Counter()
         self.thread = _ThreadState()
@@ -298,6 +299,13 @@ class FakeDriver:
         data = b""
         if function.file:
             data = ctypes.string_at(ctypes.c_void_p.from_address(arguments).value, params.fields(function.file)[1])
+        for name, (codes, stand_in) in self.stand_ins.items():
+            if name in function.name and not stream.capture:
+                pointers = zip(codes, (ctypes.c_void_p * len(codes)).from_address(arguments), strict=True)
+                stand_in(
+                    block,
+                    *(struct.unpack(code, ctypes.string_at(at, struct.calcsize(code)))[0] for code, at in pointers),
+                )
         facts = grid, block, config.sharedMemBytes, cluster, pdl, bool(stream.capture), function.file, data
         self.launches.append(Launched(function.name, stream.context, stream, *facts))
         if stream.capture:
