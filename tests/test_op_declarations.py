@@ -14,7 +14,7 @@ from nvkern.tuning import samples
 
 PACKAGE = Path(nvkern.__file__).parent
 # What serves every op alike. The rest of `torch` is about one layer, and `gemm` and `reference` about their own ops.
-GENERIC = ("cli", "core", "interop", "runtime", "tuning", "torch/custom_ops.py")
+GENERIC = ("cli", "core", "interop", "jax", "runtime", "tuning", "torch/custom_ops.py")
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 

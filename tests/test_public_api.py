@@ -124,7 +124,7 @@ IMPORTERS = {
     "cuda": ("runtime/",),
     "torch": ("torch/", "interop/torch_adapter.py"),
     "cupy": ("interop/cupy_adapter.py",),
-    "jax": (),
+    "jax": ("jax/",),
     "rich": ("cli/", "torch/", "runtime/progress.py"),
 }
 
@@ -178,6 +178,16 @@ def test_the_names_for_torch():
     assert {name: spelled(getattr(module, name)) for name in module.__all__} == TORCH_SIGNATURES
 
 
+def test_the_names_for_jax():
+    import nvkern.jax as module
+
+    assert set(module.__all__) == public(module)
+    assert {name: spelled(getattr(module, name)) for name in module.__all__} == {
+        "launch": "kernel, *args, grid, block, shared_bytes=0, cluster=None, pdl=False",
+        "overlap": "function",
+    }
+
+
 def imports():
     """Each file's path in the package, with the full name of each thing that it imports anywhere."""
     for path in sorted(PACKAGE.rglob("*.py")):
@@ -208,5 +218,5 @@ def test_imports_point_down():
 
 def test_each_library_is_imported_in_its_own_place():
     found = {(file, library) for file, (library, *_) in imports() if library in IMPORTERS}
-    assert {library for _, library in found} == set(IMPORTERS) - {"jax"}
+    assert {library for _, library in found} == set(IMPORTERS)
     assert {(file, library) for file, library in found if not file.startswith(IMPORTERS[library])} == set()

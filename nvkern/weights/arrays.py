@@ -7,14 +7,21 @@ import numpy as np
 
 from nvkern.core.formats import DType
 from nvkern.interop.arrays import allocate_beside
-from nvkern.interop.general import Buffer
-from nvkern.interop.streams import common_device, on_stream, take
+from nvkern.interop.general import Buffer, is_jax, jax_layout, producer_of
+from nvkern.interop.streams import about, common_device, on_stream, take
 from nvkern.interop.view import HOST, Layout, View
 from nvkern.runtime.device import get_device
 
 
 def layouts_of(labels: tuple[str, ...], arrays: tuple) -> list[Any]:
-    return [view and view.layout for view in take(labels, arrays, None).views]
+    layouts: list[Any] = []
+    for label, array in zip(labels, arrays, strict=True):
+        if is_jax(producer_of(array)):  # a tracer has no memory to borrow
+            with about(label):
+                layouts.append(jax_layout(array))
+        else:
+            layouts += [view and view.layout for view in take([label], [array], None).views]
+    return layouts
 
 
 def to_host(label: str, array: Any, stream: Any) -> np.ndarray:

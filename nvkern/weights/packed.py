@@ -10,7 +10,8 @@ from nvkern.core import checks
 from nvkern.core.dispatch import call
 from nvkern.core.formats import DType
 from nvkern.interop.arrays import adapter_of, allocate_beside
-from nvkern.interop.general import Buffer
+from nvkern.interop.general import Buffer, is_jax
+from nvkern.interop.staging import stager_of
 from nvkern.interop.streams import common_device
 from nvkern.interop.view import HOST
 from nvkern.migrations import PACKED_WEIGHT
@@ -44,20 +45,29 @@ class PackedWeight:
     ) -> None:
         plain = _plain_arrays(data, scale)
         group_size = None if group_size is None else checks.integer("group_size", group_size, 1)
-        device = common_device(_LABELS, plain)
+        if not stager_of(plain, stream):
+            common_device(_LABELS, plain)
         weight = _described(format, group_size, plain, order is not None)
         self._order = None if order is None else _permutation(order, weight.k, stream)
-        (self._buffer,) = allocate_beside(data, [weight.buffer], device, stream)
+        self._buffer: Any = None
         # A DLPack producer's arrays may be immutable, so the buffer is nvkern's own. This makes arrays like them.
         is_producer = adapter_of(data) is None and hasattr(data, "__array_namespace__")
         self._from_dlpack = data.__array_namespace__().from_dlpack if is_producer else None
         self._options = (*weight.options, None, False)  # those of the simplest call of `linear`
-        self._pack(weight, plain, device, stream)
+        self._pack(weight, plain, stream)
 
-    def _pack(self, weight: Description, plain: tuple, device: int, stream: Any) -> None:
-        given = (*plain, arrays.on_device(self._order, device))
-        call(PACK_WEIGHT, arrays=given, options=(weight.format, weight.group_size), out=self._buffer, stream=stream)
-        self._description = weight
+    def _pack(self, weight: Description, plain: tuple, stream: Any) -> None:
+        """A buffer that is one of JAX's arrays cannot be written, so another takes its place."""
+        options, buffer = (weight.format, weight.group_size), None if is_jax(self._buffer) else self._buffer
+        if buffer is None and (stager := stager_of(plain, stream)):
+            buffer = stager.call(PACK_WEIGHT, (*plain, self._order), options, (), None, None, stream)
+        else:
+            device = common_device(_LABELS, plain)
+            if buffer is None:
+                (buffer,) = allocate_beside(plain[0], [weight.buffer], device, stream)
+            given = (*plain, arrays.on_device(self._order, device))
+            call(PACK_WEIGHT, arrays=given, options=options, out=buffer, stream=stream)
+        self._buffer, self._description = buffer, weight
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,7 +87,8 @@ class PackedWeight:
 
     def unpack(self, *, stream: Any = None) -> tuple[Any, Any]:
         """`(data, scale)`, bit for bit, in the types and shapes that `quantize` gives. Scales keep their float type."""
-        data, scale, *extra = (self._from_dlpack(each) if self._from_dlpack else each for each in self._plain(stream))
+        export = self._from_dlpack
+        data, scale, *extra = (export(x) if export and isinstance(x, Buffer) else x for x in self._plain(stream))
         return data, [scale, *extra] if extra else scale
 
     def _plain(self, stream: Any) -> list[Any]:
@@ -87,13 +98,14 @@ class PackedWeight:
     def copy_(self, data: Any, scale: Any, *, stream: Any = None) -> Self:
         """Pack other values of the same shape into the same memory, so that a captured graph sees them."""
         plain, old = _plain_arrays(data, scale), self._description
-        device = common_device(("the weight", *_LABELS), (self._buffer, *plain))
+        if not (is_jax(self._buffer) and stager_of(plain, stream)):
+            common_device(("the weight", *_LABELS), (self._buffer, *plain))
         new = _described(old.format, old.group_size, plain, old.has_order)
         if new.shape != old.shape:
             raise ValueError(f"data holds a weight of shape {new.shape}; expected {old.shape}")
         if new.options != old.options:
             raise ValueError(f"scale has dtype {new.scale_dtype}; expected {old.scale_dtype}, as the weight has")
-        self._pack(new, plain, device, stream)
+        self._pack(new, plain, stream)
         return self
 
     @staticmethod

@@ -240,7 +240,6 @@ _CALLS = _BY_TOKEN | {
     **{f"quantize-{f}": lambda tokens, f=f: quantize(f, (tokens, 400)) for f in ("fp8_tensor", "fp8_128x128")},
     "quantize-nvfp4": lambda tokens: quantize("nvfp4", (tokens, 400), swizzle=True),
     "quantize-delayed": lambda tokens: quantize("fp8_tensor", (tokens, 400), **DELAYED),
-    "quantize-transposed": lambda tokens: quantize("fp8_row", (tokens, 400), by_columns=True),
     "swizzle_scales": lambda tokens: swizzle_scales((tokens, 10)),
     "scaled_addmm-nvfp4": _gemm("nvfp4-global", "input"),
 }

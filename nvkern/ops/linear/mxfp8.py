@@ -17,7 +17,8 @@ from nvkern.gemm import choice, operands
 from nvkern.gemm.arrays import Matrix, Operand, Vector
 from nvkern.gemm.product import LAYER_FORMATS, MAX_SIZE, Product
 from nvkern.interop.arrays import adapter_of, allocate_beside
-from nvkern.interop.general import Buffer
+from nvkern.interop.general import Buffer, is_jax
+from nvkern.interop.staging import stager_of
 from nvkern.interop.streams import common_device
 from nvkern.interop.view import HOST, Layout
 from nvkern.ops.linear import pickling
@@ -40,6 +41,7 @@ from nvkern.runtime.device import open_devices
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.params import Address
 from nvkern.weights import products
+from nvkern.weights.arrays import to_host
 from nvkern.weights.description import STRIP_ROWS
 
 
@@ -78,9 +80,12 @@ class MxFp8MarlinLinear:
         sees the new weight. A call that fails keeps the old one.
         """
         arrays, memory = (weight, scale, bias), self._weight
-        device = common_device(("weight", "scale", "bias"), arrays)
-        if memory is None or common_device(("packed",), memory) != device:
-            memory = allocate_beside(weight, packed_layouts(self._n, self._k), device, stream)
+        if memory and is_jax(memory[0]):  # which cannot be written
+            memory = None
+        if memory or not stager_of(arrays, stream):
+            device = common_device(("weight", "scale", "bias"), arrays)
+            if memory is None or common_device(("packed",), memory) != device:
+                memory = allocate_beside(weight, packed_layouts(self._n, self._k), device, stream)
         self._weight = call(MXFP8_PACK, arrays=arrays, options=(self._n, self._k), out=memory, stream=stream)
 
     def forward(self, input: Any, *, out: Any = None, pdl: bool | None = None, stream: Any = None) -> Any:
@@ -132,8 +137,9 @@ class MxFp8MarlinLinear:
         if adapter_of(rows):
             bias, gpu = contiguous_copy(rows[:, 1]), None
         else:
-            weight, scale, bias = weight.to_numpy(), scale.to_numpy(), rows.to_numpy()[:, 1].copy()
-            gpu = None if rows.view.device == HOST else rows.view.device
+            gpu = None if (device := common_device(["rows"], [rows])) == HOST else device
+            weight, scale, rows = (to_host("the weight", each, None) for each in (weight, scale, rows))
+            bias = rows[:, 1].copy()
         return pickling.stored(weight, scale, bias) | sizes | {"gpu": gpu}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

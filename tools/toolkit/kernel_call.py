@@ -1,0 +1,59 @@
+"""The host's time for a repeated call of a `Kernel`, against CuPy's `RawKernel`: python -m tools.toolkit.kernel_call"""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+import nvkern
+
+SOURCE = """
+extern "C" __global__ void axpy(float* y, const float* x, float a, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] += a * x[i];
+}
+"""
+SIZE = 1024
+
+
+def host_us(calls: Mapping[str, Callable[[], Any]], finish: Callable[[], Any]) -> dict[str, float]:
+    """The calls take turns, since the speed of a host drifts. A turn is too short to fill the driver's queue."""
+    taken: dict[str, list[float]] = {label: [] for label in calls}
+    for _ in range(41):
+        for label, call in calls.items():
+            finish()
+            start = time.perf_counter()
+            for _ in range(200):
+                call()
+            taken[label].append((time.perf_counter() - start) * 1e6 / 200)
+    return {label: statistics.median(times) for label, times in taken.items()}
+
+
+def contenders() -> dict[str, Callable[[], Any]]:
+    """`RawKernel` needs typed scalars. It is timed with them made once, which is its best case."""
+    import cupy
+    import torch
+
+    ours, theirs = nvkern.Kernel(SOURCE, "axpy"), cupy.RawKernel(SOURCE, "axpy")
+    y, x = (cupy.asarray(np.zeros(SIZE, np.float32)) for _ in range(2))
+    torch_y, torch_x = (torch.from_numpy(np.zeros(SIZE, np.float32)).cuda() for _ in range(2))
+    a, n = np.float32(2), np.int32(SIZE)
+    return {
+        "RawKernel": lambda: theirs((4,), (256,), (y, x, a, n)),
+        "Kernel, CuPy arrays": lambda: ours(y, x, 2.0, SIZE, grid=4, block=256),
+        "Kernel, torch tensors": lambda: ours(torch_y, torch_x, 2.0, SIZE, grid=4, block=256),
+    }
+
+
+def report(calls: Mapping[str, Callable[[], Any]]) -> None:
+    import cupy
+
+    times = host_us(calls, cupy.cuda.runtime.deviceSynchronize)
+    for label, us in times.items():
+        print(f"{label:34}{us:8.2f} us  {us / times['RawKernel']:5.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    report(contenders())
