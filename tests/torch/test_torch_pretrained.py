@@ -19,9 +19,11 @@ from nvkern.weights.formats import FORMATS
 from tests.support import checkpoint_cases as cases
 from tests.support.checkpoint_cases import BLOCKS, CASES, GPTQ
 from tests.support.pretrained_cases import (
+    FAMILIES,
     IDS,
     PROJECTIONS,
     assert_like_twin,
+    assert_logits,
     assert_same_state,
     edit_config,
     export,
@@ -200,6 +202,44 @@ def test_experts_with_an_activation_order_are_refused(tmp_path):
     export(tmp_path, tiny("mixtral"), "gptq ordered")
     with pytest.raises(ValueError, match="gives experts an activation order"):
         from_pretrained(tmp_path)
+
+
+def test_a_checkpoint_in_torchs_format(tmp_path):
+    tensors, twin = export(tmp_path, tiny("llama"), "gptq")
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    assert_like_twin(load(tmp_path), twin)
+
+
+def test_a_config_within_that_of_a_multimodal_model(tmp_path):
+    """Its files also have other prefixes than the model."""
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=FAMILIES["llama"], vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    _, twin = export(
+        tmp_path, transformers.Gemma3ForConditionalGeneration(config), "awq", r"language_model.*_proj\.weight"
+    )
+    edit_config(
+        tmp_path,
+        quantization_config=None,
+        text_config=config.text_config.to_dict() | {"quantization_config": cases.AWQ},
+    )
+    model = load(tmp_path)
+    assert (type(model), len(packed_layers(model))) == (type(twin), 7)
+    assert_like_twin(model, twin)
+    assert_round_trip(model, tmp_path / "saved")
+
+
+def test_an_adapter_loads_over_it(tmp_path):
+    import peft
+
+    _, twin = export(tmp_path, tiny("llama"), "gptq")
+    twin.add_adapter(peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False, lora_alpha=32))
+    twin.save_pretrained(tmp_path / "adapter")
+    model = load(tmp_path)
+    model.load_adapter(tmp_path / "adapter")
+    assert_logits(model(IDS).logits, twin(IDS).logits)
 
 
 def test_an_older_modelopt_folder(tmp_path):

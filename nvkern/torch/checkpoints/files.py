@@ -22,8 +22,8 @@ def open_files(files: Iterable[Path]) -> dict[str, torch.Tensor]:
 
 
 def _open(file: Path) -> dict[str, torch.Tensor]:
-    if file.suffix == ".bin" and zipfile.is_zipfile(file):
-        return torch.load(file, "cpu", weights_only=True, mmap=True)
+    if file.suffix == ".bin":
+        return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
     try:
         with safetensors.safe_open(file, "pt") as opened:
             return {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118 (it is not iterable)
