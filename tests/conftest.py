@@ -1,11 +1,13 @@
 import contextlib
 import os
 import sys
+from unittest import mock
 
 import pytest
 
 from nvkern.core.plan import OPS
 from nvkern.core.strided_copy import variants_of
+from nvkern.interop import staging
 from nvkern.runtime.compiler import program_of
 from nvkern.runtime.device import get_device
 from nvkern.runtime.parallel import compile_missing
@@ -62,7 +64,9 @@ def _backend_fixture(*names):
     @pytest.fixture(params=params)
     def fixture(request):
         chosen = BACKENDS[request.param.removesuffix("-sm_80")]
-        with sm_80_paths() if request.param.endswith("-sm_80") else contextlib.nullcontext():
+        paths = sm_80_paths() if request.param.endswith("-sm_80") else contextlib.nullcontext()
+        # JAX stands for any DLPack producer here, even if an earlier test has imported nvkern.jax.
+        with paths, mock.patch.object(staging, "STAGERS", []) if chosen.module == "jax" else contextlib.nullcontext():
             yield chosen
 
     return fixture

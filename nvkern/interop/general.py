@@ -1,5 +1,6 @@
 """Arrays of any other DLPack producer, and memory of nvkern's own for their results."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -104,17 +105,22 @@ def is_tracer(array: Any) -> bool:
 def jax_layout(array: Any) -> Layout:
     """From the shape and dtype alone, which is all that a tracer has. In memory, JAX's arrays are row-major."""
     producer = producer_of(array)
-    shape, dtype = tuple(producer.shape), DTYPES_BY_NAME.get(str(producer.dtype))
+    return _jax_layout(tuple(producer.shape), producer.dtype, producer is not array)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jax_layout(shape: tuple[int, ...], their_dtype: Any, is_transposed: bool) -> Layout:
+    dtype = DTYPES_BY_NAME.get(str(their_dtype))
     if not all(isinstance(size, int) for size in shape):
         raise ValueError(f"has shape {shape}; its sizes must be known")
-    if str(producer.dtype) == "float4_e2m1fn":
+    if str(their_dtype) == "float4_e2m1fn":
         if not shape or shape[-1] % 2:
             raise ValueError("is FP4 that does not fill whole bytes; pack two values a byte along K")
         shape, dtype = (*shape[:-1], shape[-1] // 2), DType.FP4
     if dtype is None:
-        raise ValueError(f"has dtype {producer.dtype}, which nvkern does not take")
+        raise ValueError(f"has dtype {their_dtype}, which nvkern does not take")
     layout = Layout.dense(shape, dtype)
-    if isinstance(array, Transposed):
+    if is_transposed:
         _require_matrices(layout)
         layout = layout.transposed
     return View.of(0, layout.shape, layout.strides, dtype, HOST).layout

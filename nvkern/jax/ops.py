@@ -119,9 +119,8 @@ def call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any, pdl: A
     if all(layout.size == 0 for layout in outputs):  # XLA refuses to capture a call that launches nothing
         results = [jnp.zeros(shape, dtype) for shape, dtype in step.results]
     else:
-        results = primitive.bind(
-            step, [each.swapaxes(-1, -2) if name in turned else each for name, each in operands.items()]
-        )
+        operands |= {name: operands[name].swapaxes(-1, -2) for name in sorted(turned)}
+        results = primitive.bind(step, list(operands.values()))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -139,14 +138,14 @@ def _checked(op: Op, layouts: tuple, options: tuple, is_traced: bool) -> tuple[S
             return signature, plan.check(signature).outputs, turned
         except ValueError as error:
             name = found[1] if (found := _ABOUT_STRIDES.match(str(error))) else ""
-            layout = named.get(name)
-            if (
-                not (
-                    is_traced and layout and layout.shape[1:] and layout.is_contiguous and layout.dtype is not DType.FP4
-                )
-                or name in turned
-            ):
+            if not is_traced or name in turned or not _can_turn(named.get(name)):
                 raise
         turned.add(name)
+        layout = named[name]
         columns = Layout.dense(layout.transposed.shape, layout.dtype).transposed
         named[name] = View.of(0, columns.shape, columns.strides, columns.dtype, HOST).layout
+
+
+def _can_turn(layout: Layout | None) -> bool:
+    """The pairs of an FP4 array lie along its last axis."""
+    return layout is not None and len(layout.shape) > 1 and layout.is_contiguous and layout.dtype is not DType.FP4

@@ -15,7 +15,7 @@ from nvkern.interop.arrays import adapter_of
 from nvkern.interop.staging import stager_of
 from nvkern.interop.view import HOST
 from nvkern.runtime import arguments, compiler, files, user_source
-from nvkern.runtime.device import Device, current_index, describe_gpu, get_device
+from nvkern.runtime.device import Device, current_index, describe_gpu, get_device, open_devices
 from nvkern.runtime.driver import why_no_gpu
 from nvkern.runtime.gpu import TYPICAL, Gpu
 from nvkern.runtime.kernel_launch import VALUES, Function, Geometry, Prototype, geometry_of, labels_of
@@ -26,7 +26,6 @@ from nvkern.tuning import kernel_tuner, tuning_file
 log = logging.getLogger("nvkern")
 
 KERNELS: dict[str, "Kernel"] = {}  # by digest, which is how a framework's compiled program names one
-_DEFINITION = ("_file", "_source", "_name", "_options", "_strided")
 
 T = TypeVar("T", bound=Mapping[str, Any])
 
@@ -60,13 +59,17 @@ class Kernel:
         if isinstance(options, str) or not all(isinstance(option, str) for option in self._options):
             raise ValueError(f'options is {options!r}; expected a list of strings, such as ["-DTILE=64"]')
         self._strided = checks.flag("strided", strided)
-        self.__setstate__(self.__getstate__())
+        self._start()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _DEFINITION}
+        return vars(self) | dict.fromkeys(("_prototypes", "_functions", "_repeats"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_strided": False} | state)
+        self._start()
+
+    def _start(self) -> None:
+        self._prototypes: dict[Gpu, Prototype] = {}
         self._functions: dict[tuple[Device, Gpu, int | None], Function] = {}
         self._repeats: dict[tuple[type, ...], Repeats] = {}
         self._source_digest = _digest_of(self._source, self._options)  # with no path, so a tuning file can move
@@ -99,7 +102,7 @@ class Kernel:
         """
         if arch is None and (reason := why_no_gpu()):
             raise ValueError(f'arch is None ({reason}); name the architecture, as in compile("sm_90a")')
-        gpu = describe_gpu(current_index()) if arch is None else compiler.target_named("arch", arch)
+        gpu = _current_gpu() if arch is None else compiler.target_named("arch", arch)
         if not (cubin := compiler.cached(program := self._program(gpu))):
             cubin, error = compiler.build(program)
             if error and files.cache_folder():
@@ -131,7 +134,7 @@ class Kernel:
     def tuned(self, key: str | int, candidates: Mapping[str, T]) -> T:
         """The candidate that `tune` saved under `key` for the current GPU, or else the first. It times nothing."""
         kernel_tuner.require_candidates(candidates)
-        name = tuned_name(self._digest, key)
+        name = tuned_name(self._digest, kernel_tuner.checked_key(key))
         return candidates[name if name is not None and name in candidates else next(iter(candidates))]
 
     def _place(self, key: str | int, gpu: Gpu) -> tuning_file.KernelPlace:
@@ -193,9 +196,9 @@ class Kernel:
 
     def _prototype(self) -> Prototype:
         """For a tracer, which has no device. With no GPU it can still give shapes, from Hopper's build."""
-        if not why_no_gpu():
-            return self._load(get_device(current_index())).prototype
-        return self._prototype_in(compiler.get_cubin(self._program(TYPICAL["sm_90a"])).probe_symbol)
+        if (gpu := TYPICAL["sm_90a"] if why_no_gpu() else _current_gpu()) not in self._prototypes:
+            self._prototypes[gpu] = self._prototype_in(compiler.get_cubin(self._program(gpu)).probe_symbol)
+        return self._prototypes[gpu]
 
     def _load(self, device: Device) -> Function:
         if (key := (device, device.gpu, device.context_id())) not in self._functions:
@@ -212,12 +215,17 @@ def launch(kernel: Kernel, args: tuple, spelled: list[Any], stream: Any) -> None
         kernel._launch_with_care(args, spelled[: len(Geometry._fields)], stream)
 
 
-def tuned_name(digest: str, key: Any) -> str | None:
+def tuned_name(digest: str, key: str | int) -> str | None:
     """To torch.compile, the result is a constant."""
-    key = kernel_tuner.checked_key(key)
     if why_no_gpu():
         return None
-    return tuning_file.table().launch_for(KERNELS[digest]._place(key, get_device(current_index()).gpu))
+    return tuning_file.table().launch_for(KERNELS[digest]._place(key, _current_gpu()))
+
+
+def _current_gpu() -> Gpu:
+    """It opens no context: a JAX process has none current, and may not be meant to touch the first GPU."""
+    index = current_index()
+    return next((device.gpu for device in open_devices() if device.index == index), None) or describe_gpu(index)
 
 
 def _arrays_of(args: Sequence[Any]) -> list[Any]:

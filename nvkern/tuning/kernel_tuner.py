@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import numbers
+import operator
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,9 +25,10 @@ _ALIGNMENT = 256  # of an allocation. A copy starts as far past it as its array 
 
 
 def checked_key(key: Any) -> str | int:
-    if isinstance(key, bool) or not isinstance(key, str | numbers.Integral):
+    """Under torch.compile, `operator.index` makes a dynamic size a constant."""
+    if isinstance(key, bool) or not isinstance(key, (str, int, np.integer)):
         raise TypeError(f"key is a {type(key).__name__}; expected a string or an integer that names the problem")
-    return key if isinstance(key, str) else int(key)
+    return key if isinstance(key, str) else operator.index(key)
 
 
 def require_candidates(candidates: Any) -> None:

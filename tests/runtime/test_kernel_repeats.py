@@ -120,7 +120,9 @@ def test_the_memo_is_bounded(kernel, monkeypatch):
     assert [len(each._known) for each in kernel._repeats.values()] == [3]
 
 
-def test_a_kernel_that_has_run_can_be_pickled_and_copied(kernel):
+def test_a_kernel_that_has_run_can_be_pickled_and_copied(fake):
+    emulate(fake)
+    (kernel := nvkern.Kernel(SOURCE, "scale_add"))(None, ones(), ones(), 1.0, 8, **LAUNCH)
     for other in pickle.loads(pickle.dumps(kernel)), copy.deepcopy(kernel):
         other(None, y := ones(), ones(), 2.0, 8, **LAUNCH)
         assert y.host.tolist() == [3] * 8

@@ -95,15 +95,17 @@ def test_the_tuned_launch_is_a_constant(device):
     def launches(x):
         return {"short": {"grid": 1, "block": 2}, "whole": {"grid": 1, "block": len(x)}}
 
-    @compiled
     def function(y, x):
-        SCALE_ADD(None, y, x, 1.0, len(x), **SCALE_ADD.tuned("key", launches(x)))
+        SCALE_ADD(None, y, x, 1.0, len(x), **SCALE_ADD.tuned(len(x), launches(x)))
 
-    x, y = torch.ones(8, device=device), torch.zeros(8, device=device)
-    SCALE_ADD.tune(None, y, x, 1.0, 8, key="key", candidates=launches(x), check=np.all)
+    x, y = torch.nn.Parameter(torch.ones(8, device=device)), torch.zeros(8, device=device)
+    SCALE_ADD.tune(None, y, x, 1.0, 8, key=8, candidates=launches(x), check=np.all)
     tuning_file.forget()
+    function = compiled(function, dynamic=True)
     function(y, x)
-    assert y.tolist() == [1] * 8
+    function(y[:6], torch.ones(6, device=device))
+    function(y, torch.ones(8, device=device))
+    assert y.tolist() == [3, 3] + [2] * 6
 
 
 @pytest.mark.parametrize(
