@@ -58,7 +58,7 @@ def report(tmp_path_factory):
 
 
 def test_it_imports_no_framework_and_nothing_slow(report):
-    unwanted = {"torch", "cupy", "jax", "ml_dtypes", "rich", "safetensors", "nvkern.cli", "nvkern.torch"}
+    unwanted = {"torch", "cupy", "jax", "ml_dtypes", "rich", "safetensors", "vllm", "nvkern.cli", "nvkern.torch"}
     assert "nvkern.core.dispatch" in report["modules"]
     assert unwanted & set(report["modules"]) == set()
 

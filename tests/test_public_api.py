@@ -101,6 +101,7 @@ MEMBERS = {
 # From the top. A part may import itself and those on later lines. A module belongs to the longest name that fits it.
 LAYERS = [
     ["__main__"],
+    ["vllm"],
     ["cli", "jax", "torch"],
     ["tuning"],
     ["__init__"],
@@ -122,7 +123,8 @@ LAYERS = [
 # The only files or packages that import each library.
 IMPORTERS = {
     "cuda": ("runtime/",),
-    "torch": ("torch/", "interop/torch_adapter.py"),
+    "vllm": ("vllm/",),
+    "torch": ("torch/", "vllm/", "interop/torch_adapter.py"),
     "cupy": ("interop/cupy_adapter.py",),
     "jax": ("jax/",),
     "rich": ("cli/", "torch/", "runtime/progress.py"),
