@@ -114,7 +114,7 @@ class Run:
         if self.args.baseline:
             install_baseline(self.args.baseline, self.site)
         used = {name for step in steps for each in contest.entries(step, self.names) for name in each.contender.needs}
-        unused = {name for each in CONTENDERS.values() for name in each.needs} - used
+        unused = {name for each in CONTENDERS.values() for name in each.needs} - used | {"engine"}
         archives = [archive for archive in self.archives if archive.name.partition(".")[0] not in unused]
         list(self.pool.map(unpack, archives, [self.site] * len(archives)))
 
