@@ -21,13 +21,22 @@ INSTALL_test := '.[$(EXTRAS)test]' $(CUPY) $(JAX)
 INSTALL_lint := '.[lint]'
 INSTALL_bench := '.[$(EXTRAS)bench]' $(CUPY)
 
-.PHONY: run test variants sanitize lint bench
+.PHONY: run test test-vllm variants sanitize lint bench
 
 run: .venv-run/installed$(CUDA)
 	.venv-run/bin/python examples/ffn_block.py $(ARGS)
 
 test: .venv-test/installed$(CUDA)
 	.venv-test/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+test-vllm: .venv-test/vllm/ready
+	PYTHONPATH=$(CURDIR)/.venv-test/vllm .venv-test/bin/python -m pytest -q tests/vllm $(ARGS)
+
+# A folder of its own keeps vLLM from the other tests.
+.venv-test/vllm/ready: tests/vllm/requirements.txt .venv-test/installed$(CUDA)
+	rm -rf $(@D)
+	.venv-test/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --target $(@D) -r $<
+	touch $@
 
 # `make test` compiles a sample of the default kernels. This compiles and checks them all, for every architecture.
 variants: .venv-test/installed$(CUDA)
