@@ -108,11 +108,11 @@ def run(
     groups: Sequence[Sequence[Case]], room_bytes: float, deadline: float, logs: Path, trace: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
     """Near the deadline, the engines that are ready are timed without those that are not."""
-    waiting = list(groups)
+    waiting, is_late = list(groups), False
     running: list[list[Child]] = []
     try:
         while True:
-            for cases in list(waiting) if time.monotonic() < deadline else ():
+            for cases in list(waiting) if not is_late and time.monotonic() < deadline else ():
                 used = [child.case for group in running for child in group]
                 if sum(case.gpu_bytes for case in (*used, *cases)) <= room_bytes:
                     waiting.remove(cases)
@@ -124,7 +124,7 @@ def run(
                 starting = {child.pipe: child for child in children if child.is_starting}
                 left = deadline - time.monotonic() - _TIMING_SECONDS * (len(children) - len(starting))
                 if not (ready := wait(list(starting), max(0, min(left, _PATIENCE_SECONDS)))) and left <= 0:
-                    deadline = -math.inf
+                    is_late = True
                     for child in starting.values():
                         child.fail("it had not started in time")
                 for child in (child for pipe, child in starting.items() if pipe in ready):
@@ -137,7 +137,8 @@ def run(
             for child in others:
                 child.send_signal(signal.SIGCONT)
             for child in group:
-                if child.case.backend in trace and time.monotonic() < deadline:
+                owed = _TIMING_SECONDS * sum(not each.is_starting for each in others)
+                if child.case.backend in trace and time.monotonic() + owed < deadline:
                     yield child.case._asdict() | {f"kernels_{each}": child.ask("kernels", each) for each in BATCHES}
                 child.end()
             running.remove(group)
