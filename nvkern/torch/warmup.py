@@ -63,7 +63,7 @@ def _calls(module: Any, parent: torch.nn.Module) -> Calls:
         return  # the types of its scales are not known until it is loaded
     if isinstance(module, Linear):
         yield from _products(module, None)
-    elif isinstance(module, GatedMlp) and module._fusion.gated:
+    elif isinstance(module, GatedMlp):
         yield from _products(module._fusion.gated.layers[0], module._fusion.gated.activation)
     elif isinstance(module, Experts):
         # Its plans depend on how many experts a token has, which only the modules around it know.

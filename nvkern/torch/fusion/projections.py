@@ -91,7 +91,7 @@ class Gated(NamedTuple):
 
 class Projections(NamedTuple):
     groups: tuple[tuple[SharedInput, tuple[Linear, ...]], ...]
-    gated: Gated | None = None
+    gated: Any = None  # a `Gated`, in a gated MLP
 
 
 class SharesInputs(Fused):
@@ -124,7 +124,6 @@ class SharesInputs(Fused):
 class GatedMlp(SharesInputs):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         gated, modules = self._fusion.gated, self._modules
-        assert gated
         for name, child in gated.children:
             if modules[name] is not child or has_hooks(child):  # an adapter has wrapped it, or someone is watching
                 return super().forward(*args, **kwargs)

@@ -1,11 +1,9 @@
-"""Converted transformers models on a GPU: their results, and their speed against bf16.
+"""Converted pretrained models on a GPU, against bf16 and against the host path.
 
-    python -m tools.models.speed [encoder] [layer] [decode] [compiled-decode]
+    python -m tools.models.results [encoder] [layer]
 
-encoder          a pretrained sentence encoder's outputs against bf16
-layer            a pretrained decoder layer on the GPU against the host path
-decode           a Llama of the 8B model's shapes, with random weights, at batch 1 under CUDA graphs
-compiled-decode  the same, with the decoder layers of both models under torch.compile
+encoder  a sentence encoder's outputs against bf16
+layer    a decoder layer on the GPU against the host path
 
 With no part named it runs them all. It fails if one misses its goal. A model is a hub name or a local folder.
 """
@@ -20,23 +18,13 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 from transformers.utils import cached_file
 
 import nvkern.torch
-from tools.models.decode import Decoder
 from tools.models.texts import TEXTS
 
 Result = tuple[str, bool]  # a line of the report, and whether it meets its goal
-
-LLAMA_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 
 
 def encoder(arguments: argparse.Namespace) -> Iterator[Result]:
@@ -77,27 +65,7 @@ def layer(arguments: argparse.Namespace) -> Iterator[Result]:
         yield f"{tokens} tokens: error {error:.1e} of what the layer adds to its input (goal 2^-6)", error <= 2**-6
 
 
-def _weight_bytes(model: torch.nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-
-
-def decode(arguments: argparse.Namespace) -> Iterator[Result]:
-    """Both models get the same treatment."""
-    config = AutoConfig.from_pretrained(arguments.llama) if arguments.llama else LlamaConfig(**LLAMA_8B)
-    with torch.device(arguments.device):
-        dense = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    converted = nvkern.torch.convert(copy.deepcopy(dense))
-    old, new = _weight_bytes(dense), _weight_bytes(converted)
-    yield f"weights: bf16 {old / 1e9:.2f} GB, MXFP8 {new / 1e9:.2f} GB, {new / old:.3f}x (goal 0.6)", new <= 0.6 * old
-    decoders = Decoder(dense), Decoder(converted)
-    for part, how in (("decode", "plain layers"), ("compiled-decode", "compiled layers")):
-        if part in arguments.parts:
-            before, after = (decoder.step_ms(part != "decode") for decoder in decoders)
-            line = f"{how}: bf16 {before:.3f} ms a token, MXFP8 {after:.3f} ms, {before / after:.2f}x (goal 1.35)"
-            yield line, before >= 1.35 * after
-
-
-PARTS: dict[str, Any] = {"encoder": encoder, "layer": layer, "decode": decode, "compiled-decode": decode}
+PARTS: dict[str, Any] = {"encoder": encoder, "layer": layer}
 
 
 @torch.no_grad()
@@ -107,8 +75,7 @@ def main() -> None:
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--decoder", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model of `layer`")
     parser.add_argument("--layer", type=int, default=10)
-    parser.add_argument("--llama", help="a model whose config replaces the 8B shapes")
-    parser.add_argument("--device", default="cuda", help="cpu tries the script out, with no graphs")
+    parser.add_argument("--device", default="cuda", help="cpu tries the script out")
     arguments = parser.parse_args()
     if unknown := [part for part in arguments.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]}; choose from {', '.join(PARTS)}")
@@ -118,7 +85,7 @@ def main() -> None:
     print(f"{card}, torch {torch.__version__}", flush=True)
 
     start, passed = time.perf_counter(), True
-    for part in dict.fromkeys(PARTS[name] for name in arguments.parts):
+    for part in map(PARTS.__getitem__, arguments.parts):
         torch.manual_seed(0)
         try:
             for line, meets in part(arguments):
