@@ -21,7 +21,8 @@ def require_dtype(name: str, layout: Layout, *allowed: DType) -> None:
 
 
 def require_shape(name: str, layout: Layout, *allowed: Sequence[int]) -> None:
-    if not any(layout.shape == tuple(shape) for shape in allowed):
+    # Tuples compare their items before their lengths, and torch cannot compare a size that depends on data.
+    if not any(len(layout.shape) == len(shape) and layout.shape == tuple(shape) for shape in allowed):
         expected = " or ".join(dict.fromkeys(str(tuple(shape)) for shape in allowed))
         raise ValueError(f"{name} has shape {layout.shape}; expected {expected}")
 

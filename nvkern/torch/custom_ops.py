@@ -6,6 +6,7 @@ at its end, by arguments that have defaults.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import nvkern
 from nvkern.core import checks, dispatch
@@ -22,7 +24,7 @@ from nvkern.interop.adapter import NO_BACKWARD
 from nvkern.interop.arrays import transposed
 from nvkern.interop.staging import STAGERS, Stager
 from nvkern.interop.torch_adapter import FROM_TORCH, TO_TORCH
-from nvkern.interop.view import Layout
+from nvkern.interop.view import Layout, row_major_strides
 from nvkern.torch.kernels import traced_launch
 
 _LIBRARY = torch.library.Library("nvkern", "DEF")
@@ -37,7 +39,7 @@ def register() -> None:
             _register(op)
     torch.compiler.substitute_in_graph(dispatch.call)(_traced_call)
     torch.compiler.substitute_in_graph(transposed)(_traced_transposed)
-    STAGERS.append(Stager(_has_tracer, _traced_call, traced_launch))
+    STAGERS.append(Stager(_has_tracer, _staged_call, traced_launch))
 
 
 def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:
@@ -48,12 +50,31 @@ def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:
     return any(isinstance(each, FakeTensor | FunctionalTensor) or torch._is_functional_tensor(each) for each in tensors)
 
 
+def _staged_call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any, pdl: Any, stream: Any) -> Any:
+    """torch.func.functionalize can undo the writes of torch's own ops only, so there a copy does the writing."""
+    targets = out if isinstance(out, tuple | list) else (out,)
+    if out is None or not all(map(torch._is_functional_tensor, targets)):
+        return _traced_call(op, arrays, options, scalars, out, pdl, stream)
+    results = _traced_call(op, arrays, options, scalars, None, pdl, stream)
+    for target, result in zip(targets, results if len(op.outputs) > 1 else (results,), strict=True):
+        result = result.view(torch.uint8) if target.dtype is torch.uint8 and result.itemsize == 1 else result
+        if (target.dtype, target.numel()) != (result.dtype, result.numel()):
+            found, expected = (f"{each.dtype} {tuple(each.shape)}" for each in (target, result))
+            raise ValueError(f"out is {found}; expected {expected}")
+        target.copy_(result.view(target.shape))
+    return out
+
+
 def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
     """`dispatch.call`, but torch.jit and torch.fx see it. They would take its result for a constant."""
     is_watched = not torch.compiler.is_dynamo_compiling() and (
         type(arrays[0]) is not torch.Tensor or _is_jit_tracing() or (_dispatch_modes() and get_proxy_mode())
     )
-    return (_traced_call if is_watched else dispatch.call)(op, arrays, options, scalars)
+    if not is_watched:
+        return dispatch.call(op, arrays, options, scalars)
+    if _is_jit_tracing():  # TorchScript takes no bool for a Scalar
+        options = tuple(int(each) if isinstance(each, bool) else each for each in options)
+    return _traced_call(op, arrays, options, scalars)
 
 
 def _traced_call(
@@ -68,6 +89,8 @@ def _traced_call(
     """What torch.compile traces in place of `dispatch.call`."""
     if stream is not None:
         raise ValueError("stream was given, but compiled code runs on torch's current stream; leave it out")
+    if out is not None:
+        arrays = tuple(map(_e8m0_as_bytes, arrays))
     named = dict(zip((*op.arrays, *op.options), arrays + options, strict=True))
     added = [named.pop(name) for name in op.added]
     arguments = (*named.values(), *scalars, None if pdl is None else checks.flag("pdl", pdl))
@@ -78,8 +101,13 @@ def _traced_call(
     targets = out if isinstance(out, (tuple, list)) else (out,)
     if torch.is_grad_enabled() and any(array is not None and array.requires_grad for array in (*arrays, *targets)):
         raise RuntimeError(NO_BACKWARD)
-    getattr(torch.ops.nvkern, _NAMES[op.name] + "_out")(*arguments, *targets, *added)
+    getattr(torch.ops.nvkern, _NAMES[op.name] + "_out")(*arguments, *map(_e8m0_as_bytes, targets), *added)
     return out
+
+
+def _e8m0_as_bytes(array: torch.Tensor | None) -> torch.Tensor | None:
+    """Inductor cannot lower a call that writes to one argument if any is e8m0."""
+    return array.view(torch.uint8) if array is not None and array.dtype is torch.float8_e8m0fnu else array
 
 
 def _traced_transposed(array: torch.Tensor) -> torch.Tensor:
@@ -151,6 +179,13 @@ class _Parameters:
         return values[:arrays], values[arrays:options], values[options:scalars], rest
 
 
+class _Dense(Layout):
+    """It is known to be row-major, so nobody need ask whether a size that depends on data is 0 or 1."""
+
+    def row_stride(self, row_axes: int = 1) -> int:
+        return math.prod(self.shape[max(len(self.shape) - row_axes, 0) :])
+
+
 def _fake(op: Op, arrays: tuple, options: tuple) -> Any:
     """The results' shapes and dtypes. The checks that need an address, and those of `out`, wait for the real call."""
     arguments = dict(zip((*op.arrays, *op.options), arrays + options, strict=True))
@@ -161,7 +196,9 @@ def _fake(op: Op, arrays: tuple, options: tuple) -> Any:
             raise ValueError(f"{name} has dtype {tensor.dtype}, which nvkern does not take")
         shape, dtype = tuple(tensor.shape), FROM_TORCH[tensor.dtype]
         # An array with a rule is copied when it breaks it, so a guard on its strides would be for nothing.
-        arguments[name] = Layout.dense(shape, dtype) if name in op.rules else Layout(shape, tensor.stride(), dtype)
+        strides = row_major_strides(shape)
+        is_dense = name in op.rules or all(map(statically_known_true, map(operator.eq, tensor.stride(), strides)))
+        arguments[name] = _Dense(shape, strides, dtype) if is_dense else Layout(shape, tensor.stride(), dtype)
     layouts = op.infer(Arguments(**arguments))
     results = [arrays[0].new_empty_strided(each.shape, each.strides, dtype=TO_TORCH[each.dtype]) for each in layouts]
     return results[0] if len(results) == 1 else tuple(results)

@@ -92,6 +92,8 @@ class PackedTensor(torch.Tensor):
     def become(self, packed: torch.Tensor, form: Form) -> None:
         """The shape, the dtype and the device must stay."""
         self.packed, self.form, self.is_joined = packed, form, form.whole is not None
+        # torch.compile compares this at each call, and plain tuples are compared without running Python.
+        self._context = tuple(tuple(vars(each).values()) if isinstance(each, Description) else each for each in form)
         self.options = (form.whole or form.own).options if form.is_loaded else ()
 
     @property
@@ -177,10 +179,10 @@ class PackedTensor(torch.Tensor):
             return first.copy_(args[1].dequantize())
         if not is_first:
             refuse(op.__name__)
-        if op in (aten.detach, aten.alias):
-            return cls.over(first.packed, first.form)
-        if op in _VIEWS and func is not aten.view.dtype:
-            return cls.over(first.packed, first.form._replace(views=(*first.form.views, (str(func), args[1:]))))
+        if op in (aten.detach, aten.alias) or (op in _VIEWS and func is not aten.view.dtype):
+            views = (*first.form.views, *[(str(func), args[1:])] * (op in _VIEWS))
+            with torch.inference_mode(first.is_inference()):  # a view is of its base's kind
+                return cls.over(first.packed, first.form._replace(views=views))
         if op in _FACTORIES:
             return func(first.packed.new_empty(1, dtype=first.dtype).expand(first.shape), *args[1:], **kwargs)
         if op in (aten.clone, aten._to_copy) and first.form.views:  # a product copies an operand that it cannot walk
@@ -209,11 +211,13 @@ class PackedTensor(torch.Tensor):
     def tolist(self) -> NoReturn:
         refuse("tolist")
 
-    def __tensor_flatten__(self) -> tuple[list[str], Form]:
-        return ["packed"], self.form
+    def __tensor_flatten__(self) -> tuple[list[str], tuple]:
+        return ["packed"], self._context
 
     @staticmethod
-    def __tensor_unflatten__(inner: Mapping[str, torch.Tensor], form: Form, size: Any, stride: Any) -> "PackedTensor":
+    def __tensor_unflatten__(inner: Mapping[str, Any], context: tuple, size: Any, stride: Any) -> "PackedTensor":
+        own, dtype, is_loaded, whole, *rest = context
+        form = Form(Description(*own), dtype, is_loaded, whole and Description(*whole), *rest)
         return PackedTensor.over(inner["packed"], form)
 
     def _stable_hash_for_caching(self) -> str:
@@ -242,7 +246,13 @@ class PackedTensor(torch.Tensor):
         }
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        return PackedTensor, (self.stored(), self.requires_grad)
+        """A joined weight keeps its whole buffer, since an exported program multiplies by all the rows."""
+        own, whole = self.form.own, self.form.whole
+        if whole is None:
+            return PackedTensor, (self.stored(), self.requires_grad)
+        state = self.over(self.packed, self.form._replace(own=whole, whole=None, first_row=0)).stored()
+        part = {"first_row": self.form.first_row, "n": own.n, "format": own.format, "by_rows": own.by_rows}
+        return PackedTensor, (state | {"part": part}, self.requires_grad)
 
     def __repr__(self) -> str:
         group = "" if self.group_size is None else f", group_size={self.group_size}"
@@ -316,6 +326,11 @@ def _restored(state: dict[str, Any]) -> PackedTensor:
             f"the pickled weight has format version {version}; expected {PACKED_TENSOR.version}, so upgrade nvkern"
         )
     state = PACKED_TENSOR.upgraded(state, version)
+    if part := state.get("part"):
+        whole = _restored(state | {"version": PACKED_TENSOR.version, "part": None})
+        own = dataclasses.replace(whole.description, n=part["n"], format=part["format"], by_rows=part["by_rows"])
+        form = whole.form._replace(own=own, whole=whole.description, first_row=part["first_row"])
+        return PackedTensor.over(whole.packed, form)
     tensors, dtype = state["tensors"], getattr(torch, state["dtype"])
     if not tensors or tensors[""].is_meta:
         scale_type = dtype if dtype in FLOAT_TYPES else torch.float32

@@ -18,6 +18,17 @@ from nvkern.torch import Experts, Linear, sources
 from nvkern.torch.fusion.fused import Fused
 
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# Their tiny dense models do not run on token ids alone, in bf16, with the tests' dependencies.
+NOT_BUILT = [
+    "dots3_note",
+    "gemma3n",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "kolibri1_1",
+    "musicgen",
+    "musicgen_melody",
+    "xlnet",
+]
 VOCABULARY, TOKENS = 128, 6
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",

@@ -178,14 +178,15 @@ def test_every_size_and_number_may_be_dynamic(function):
         assert_same_bits(compiled(data, *inputs), function(data, *inputs))
 
 
-def test_token_count_may_depend_on_data():
+@pytest.mark.parametrize("function", (swiglu, torch_enums, tgv, layers, mhc))
+def test_token_count_may_depend_on_data(function):
     data = Data("cpu")
 
     def expert(x, mix):
-        chosen = x[mix[:, 0] > 0]
-        return data.module(chosen), nvkern.fused_weighted_swiglu_act_quant(chosen)
+        (chosen,) = torch.where(mix[:, 0] > 0)
+        return function(data, x[chosen], mix[chosen])
 
-    compiled = torch.compile(expert, backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(expert, backend="eager", fullgraph=True)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         for x, mix in (data.inputs(9), (data.half(9, K), -torch.ones(9, 24))):
             assert_same_bits(compiled(x, mix), expert(x, mix))

@@ -1,0 +1,239 @@
+"""What walks, wraps, traces or adapts a converted model either works, or raises a message that names nvkern's layer."""
+
+import copy
+import io
+
+import accelerate
+import peft
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import functional
+from torch.nn.utils import parametrizations, prune
+
+import nvkern
+from nvkern import ScalingType, SwizzleType
+from nvkern.torch import Linear, PackedTensor, convert
+from tests.support.families import assert_like_twin, prompt, tiny, twin_of
+
+NAMED = r"nvkern\.torch\.Linear|nvkern's layer"
+MX, SWIZZLED = ScalingType.BlockWise1x32, SwizzleType.SWIZZLE_32_4_4
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def mlp(**options):
+    return convert(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32)).bfloat16(), **options)
+
+
+def rows(count=3, width=64):
+    return torch.randn(count, width, dtype=torch.bfloat16)
+
+
+def pair(family, **sizes):
+    dense = tiny(family, **sizes)
+    model = convert(copy.deepcopy(dense), format="int4", group_size=32)
+    return model, twin_of(model, dense)
+
+
+def test_a_model_counts_its_parameters_and_their_real_bytes():
+    model, twin = pair("llama")
+    assert model.num_parameters() == twin.num_parameters() and model.dtype == torch.bfloat16
+    assert [(name, p.shape) for name, p in model.named_parameters()] == [
+        (n, p.shape) for n, p in twin.named_parameters()
+    ]
+    stored = sum(each.nbytes for each in model.state_dict().values())
+    assert stored < model.get_memory_footprint(False) < 1.2 * stored  # a packed row also has a factor
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_products_with_a_weight_dequantise_it(mode):
+    weight, x = mlp(format="nvfp4")[0].weight, rows(6).view(2, 3, 64)
+    products = [
+        lambda w: functional.linear(x, w),
+        lambda w: x @ w.T,
+        lambda w: w @ x.mT,
+        lambda w: torch.einsum("abk,nk->abn", x, w),
+        lambda w: x @ w.view(2, 64, 64)[1, 16:].t(),
+    ]
+    with mode():
+        for product in products:
+            torch.testing.assert_close(product(weight), product(weight.dequantize()))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: layer.weight[0].zero_(),
+        lambda layer: layer.weight.data.copy_(torch.zeros(128, 64)),
+        lambda layer: setattr(layer.weight, "data", torch.zeros(128, 64)),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.zeros(128, 64))),
+        lambda layer: layer.weight.chunk(2),
+        lambda layer: layer.weight.numpy(),
+        lambda layer: layer.reset_parameters(),
+        lambda layer: nn.utils.parameters_to_vector(layer.parameters()),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        lambda layer: parametrizations.weight_norm(layer)(rows()),
+        lambda layer: torch.func.functional_call(layer, {"weight": torch.zeros(128, 64)}, rows()),
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_all_else_is_refused_by_name(use, mode):
+    layer = mlp()[0]
+    with mode(), pytest.raises(RuntimeError, match=NAMED):
+        use(layer)
+
+
+def test_functional_call_takes_another_models_parameters():
+    model, other, x = mlp(), mlp(format="int4"), rows()
+    assert torch.equal(torch.func.functional_call(model, dict(other.named_parameters()), x), other(x))
+    model.load_state_dict((other := mlp()).state_dict(keep_vars=True))
+    assert torch.equal(model(x), other(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
+        lambda model, x: torch.jit.trace(lambda x: model(x), (x,)),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: make_fx(model)(x),
+    ],
+)
+def test_a_traced_model_follows_its_input(trace):
+    model, x = mlp(), rows()
+    assert torch.equal(trace(model, rows())(x), model(x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_fused_model_is_saved_and_serves_any_token_count(strict):
+    layer = convert(tiny("qwen2_moe"), format="fp8_row").model.layers[0].mlp.requires_grad_(False)
+    shapes, file, x = ({1: torch.export.Dim("tokens", min=2)},), io.BytesIO(), rows(9)[None]
+    torch.export.save(torch.export.export(layer, (rows()[None],), dynamic_shapes=shapes, strict=strict), file)
+    assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), layer(x))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4", "mamba"])
+def test_a_fused_model_compiles_whole_and_its_weights_are_static_inputs(family):
+    model, inputs = convert(tiny(family, num_hidden_layers=2), format="int4", group_size=32), []
+
+    def backend(graph, examples):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        inputs.extend(node for node, x in zip(nodes, examples, strict=True) if getattr(x, "dtype", 0) is torch.uint8)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, examples) if family == "mamba" else graph
+
+    with torch.no_grad():
+        compiled = torch.compile(model, backend=backend, fullgraph=True)(prompt(2), use_cache=False).logits
+        assert torch.equal(compiled, model(prompt(2), use_cache=False).logits)
+    # A CUDA graph would copy any other input before each replay.
+    assert inputs and all(node.meta["tensor_dict"]["_dynamo_static_input_type"] for node in inputs)
+
+
+def test_a_compiled_layer_passes_gradients():
+    model, x = mlp(), rows().requires_grad_()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, model)))
+
+
+def test_fake_tensors_get_the_results_shapes():
+    model, real = mlp(), rows()
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        x = rows(5)
+        results = model(x), *nvkern.quantize(x, "mxfp8"), nvkern.quantize(real, "fp8_row")[1]
+    assert [tuple(each.shape) for each in results] == [(5, 32), (5, 64), (5, 2), (3, 1)]
+    assert all(type(each) is type(x) for each in results)
+
+
+def mx_operands(x, weight):
+    (a, scale_a), (b, scale_b) = (nvkern.quantize(each, "mxfp8", swizzle=True) for each in (x, weight))
+    return a, b.T, scale_a, MX, scale_b, MX, SWIZZLED, SWIZZLED
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.func.functionalize, torch.compile(fullgraph=True)], ids=["pure", "inductor"]
+)
+def test_writes_with_e8m0_scales_can_be_transformed(transform):
+    def accumulate(total, x, weight):
+        total = total.clone()
+        nvkern.scaled_addmm_(total, *mx_operands(x, weight))
+        out = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 4, dtype=torch.uint8)
+        nvkern.quantize(x, "mxfp8", out=(out[0], out[1].view(torch.float8_e8m0fnu)))
+        return total, nvkern.scaled_mm(*mx_operands(x, weight), out=torch.empty_like(total)), out[1]
+
+    inputs = rows(3, 32), rows(3, 128), rows(32, 128)
+    assert all(map(torch.equal, transform(accumulate)(*inputs), accumulate(*inputs)))
+
+
+def test_swizzled_scales_of_a_token_count_that_depends_on_data():
+    def chosen(x, weight):
+        operands = mx_operands(x[x[:, 0] > 0], weight)
+        a, b, scale_a, _, scale_b, *_ = operands
+        return nvkern.scaled_mm(*operands), nvkern.tgv_gemm(a, b, a_descale=scale_a, b_descale=scale_b)
+
+    compiled, weight = torch.compile(chosen, backend="aot_eager", fullgraph=True), rows(32, 128)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for x in rows(9, 128), -rows(9, 128).abs():
+            assert all(map(torch.equal, compiled(x, weight), chosen(x, weight)))
+
+
+def test_autocast_sets_the_type_of_a_layers_result():
+    model, x = mlp(), rows()
+    with torch.autocast("cpu", torch.float16):
+        assert torch.equal(model(x), model(x.half()))
+    model, twin = (each.float() for each in pair("qwen3_moe"))
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        found, expected = (each(prompt()).logits for each in (model, twin))
+    assert (
+        found.dtype == expected.dtype and torch.cosine_similarity(found.float(), expected.float(), -1).median() > 0.999
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("where", ["memory", "disk"])
+def test_accelerate_offloads_the_weights(device, where, tmp_path):
+    model, twin = pair("qwen3_moe")
+    if where == "memory":
+        accelerate.cpu_offload(model, torch.device(device))
+    else:
+        accelerate.disk_offload(model, tmp_path, torch.device(device))
+    with torch.no_grad():
+        found, expected = model(prompt()).logits.float().cpu(), twin(prompt()).logits.float()
+    assert torch.cosine_similarity(found, expected, -1).median() > 0.999
+    assert all(each.packed.is_meta for each in model.parameters() if isinstance(each, PackedTensor))
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("llama", {"use_dora": True}), ("qwen3_moe", {})])
+def test_lora_adapters_run_and_learn_over_converted_layers(family, options):
+    targets = ["q_proj", "v_proj", "o_proj", *["up_proj"] * (family == "llama")]
+    adapted = []
+    for model in pair(family, num_experts_per_tok=8):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **options)
+        adapted.append(peft.get_peft_model(model, config))
+    assert_like_twin(*adapted)
+    for model in adapted:
+        model(prompt(), labels=prompt()).loss.backward()
+    found, expected = (torch.cat([p.grad.flatten() for p in each.parameters() if p.requires_grad]) for each in adapted)
+    assert torch.cosine_similarity(found, expected, 0) > 0.995
+    with pytest.raises(RuntimeError, match=NAMED):
+        adapted[0].merge_and_unload()
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_vocabulary_can_be_resized(is_tied):
+    model, twin = pair("llama", tie_word_embeddings=is_tied)
+    assert isinstance(model.lm_head, Linear) != is_tied
+    for each in (model, twin):
+        torch.manual_seed(1)
+        each.resize_token_embeddings(150)
+    assert torch.equal(model.lm_head.weight[:128], twin.lm_head.weight[:128])
+    assert_like_twin(model, twin)
