@@ -25,6 +25,8 @@ from nvkern.weights.description import STRIP_ROWS
 log = logging.getLogger("nvkern")
 
 Filter = Callable[[torch.nn.Linear, str], bool]
+# Other spellings of a plain linear layer
+_LINEAR = "transformers.pytorch_utils.Conv1D", "transformers.models.falcon.modeling_falcon.FalconLinear"
 
 
 def convert(
@@ -148,7 +150,7 @@ def obstacle(
     if sources.is_experts(module):
         if isinstance(form := sources.experts_form(module), str):
             return form
-    elif type(module) is not torch.nn.Linear and not (sources.is_conv1d(module) and type(module).__name__ == "Conv1D"):
+    elif type(module) is not torch.nn.Linear and f"{type(module).__module__}.{type(module).__name__}" not in _LINEAR:
         return f"it is a {type(module).__name__}, not a plain nn.Linear"
     if sources.has_hooks(module):
         return "it has hooks, which would be lost"

@@ -66,9 +66,15 @@ def _staged_call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any
 
 
 def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
-    """`dispatch.call`, but torch.jit and torch.fx see it. They would take its result for a constant."""
+    """`dispatch.call`, but torch.jit and torch.fx see it. They would take its result for a constant.
+
+    A meta tensor gets the result's shape.
+    """
     is_watched = not torch.compiler.is_dynamo_compiling() and (
-        type(arrays[0]) is not torch.Tensor or _is_jit_tracing() or (_dispatch_modes() and get_proxy_mode())
+        type(x := arrays[0]) is not torch.Tensor
+        or x.is_meta
+        or _is_jit_tracing()
+        or (_dispatch_modes() and get_proxy_mode())
     )
     if not is_watched:
         return dispatch.call(op, arrays, options, scalars)

@@ -16,6 +16,7 @@ Entries = dict[str, torch.Tensor]  # by what follows the weight's name in a stat
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 ORDER = "_order"
+SUFFIXES = "_scale", "_zero_point", "_scale_2", ORDER
 _AS_BYTES = (DType.FP4, DType.E8M0)  # few of torch's functions and file formats take these
 
 

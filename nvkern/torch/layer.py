@@ -9,7 +9,7 @@ import torch
 from nvkern.core import checks
 from nvkern.migrations import TORCH_LAYER
 from nvkern.torch.checkpoints import prepare_for_saving
-from nvkern.torch.entries import FLOAT_TYPES, ORDER, Entries, fault_of, misfit, on_meta, plain_of
+from nvkern.torch.entries import FLOAT_TYPES, ORDER, SUFFIXES, Entries, fault_of, misfit, on_meta, plain_of
 from nvkern.torch.offload import PackingMap
 from nvkern.torch.packed_tensor import PackedTensor, fence, refuse
 from nvkern.torch.rounding import may_round
@@ -41,9 +41,24 @@ class PackedLayer(torch.nn.Module):
             self.register_parameter(bias_name, _frozen(bias))
 
     def register_parameter(self, name: str, param: Any) -> None:
-        if name in self._NAMES and not (isinstance(param, PackedTensor) and not param.form.views):
+        """A weight goes in directly: accelerate's `init_empty_weights` would make it anew from its attributes."""
+        if name not in self._NAMES:
+            super().register_parameter(name, param)
+        elif isinstance(param, PackedTensor) and not param.form.views:
+            self._parameters[name] = param
+        else:
             refuse(f"assignment of a {type(param).__name__}")
-        super().register_parameter(name, param)
+
+    def __getattr__(self, name: str) -> Any:
+        """Some tools take each key of a state dict for an attribute."""
+        if name.endswith(SUFFIXES) and name.startswith(tuple(self._NAMES)):
+            raise AttributeError(
+                f"nvkern's layer has {name} only in its state dict; use state_dict and load_state_dict"
+            )
+        return super().__getattr__(name)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError("torch.jit.script cannot compile nvkern's layers; use torch.compile or torch.export")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_hf_hook":
@@ -75,8 +90,9 @@ class PackedLayer(torch.nn.Module):
                 packed = weight.packed.to(packed.device)
             dtype = fn(weight.packed.new_empty(0, dtype=weight.dtype)).dtype
             if packed is not weight.packed or dtype != weight.dtype:
-                # Of the functions that stay on a device, only that of `to_empty` gives new memory.
-                is_kept = packed is weight.packed or (packed.device != weight.device and weight.has_values)
+                is_kept = packed is weight.packed or (  # `to_empty` keeps no values
+                    weight.has_values and (packed.device != weight.device or torch.equal(packed, weight.packed))
+                )
                 form = weight.form._replace(dtype=dtype, is_loaded=weight.form.is_loaded and is_kept)
                 weights[name] = PackedTensor(PackedTensor.over(fence(packed), form), weight.requires_grad)
         old = {name: self._parameters[name] for name in weights}
@@ -235,4 +251,7 @@ def half(x: torch.Tensor, layer: str) -> torch.Tensor:
 
 
 def wants_gradient(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    """Under torch.func's transforms the answer is no, so that the op gets to refuse them by name."""
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return False
+    return any(each is not None and each.requires_grad for each in tensors)

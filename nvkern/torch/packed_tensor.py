@@ -158,7 +158,8 @@ class PackedTensor(torch.Tensor):
             before = [old.cut(ROWS, 0, start)] if start else []
             after = [old.cut(ROWS, start + own.n, whole.n)] if start + own.n < whole.n else []
             new = Plain.join([*before, values, *after], ROWS).pack()
-        fence(self.packed.copy_(new._buffer))
+        with torch.inference_mode(self.packed.is_inference()):
+            fence(self.packed.copy_(new._buffer))
         self.become(self.packed, form)
 
     def _copied(self, device: torch.device, dtype: torch.dtype) -> "PackedTensor":

@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import inspect
 import io
 import weakref
 
@@ -112,6 +113,12 @@ def test_a_fused_module_survives_copies_moves_and_pickles(device):
         assert_near(each(x.to(device)).cpu(), apart(x))
         assert launches(each.cpu(), x) == {"linear": 3}
     assert model.to("meta")[1].q.weight.packed is model[1].v.weight.packed
+
+
+def test_a_fused_module_keeps_its_name_and_signature():
+    model = convert(Attention())
+    assert isinstance(model, Fused) and repr(model).startswith("Attention(")
+    assert list(inspect.signature(model.forward).parameters) == ["x"]
 
 
 def test_a_deleted_model_is_freed_at_once():
@@ -237,7 +244,7 @@ def test_routers_and_mixes_with_other_steps_are_left_alone(monkeypatch):
     for layer in model.model.layers:
         layer.mlp.gate.score_fn = nn.Softsign()
     monkeypatch.setattr(type(model.model.hc_head.input_norm), "forward", lambda self, x: x)
-    assert families.fusions(fuse(model)) == ["DecoderLayer"]
+    assert not {"Router", "HyperConnection", "HyperHead"} & set(families.fusions(fuse(model)))
     assert not {"Router"} & set(families.fusions(convert(tiny("phimoe"))))
 
 

@@ -91,7 +91,7 @@ def test_a_layer_raises_until_its_weight_and_its_scales_have_both_come(device):
     layer.load_state_dict({"weight_scale": second["weight_scale"]}, strict=False)
     assert_computes(layer(x), x, second | {"bias": first["bias"]})
     with pytest.raises(RuntimeError, match="has not been given"):
-        layer.to_empty(device=device)(x)
+        layer.to("meta").to_empty(device=device)(x)
 
 
 def test_a_cast_changes_the_bias_and_no_value_of_the_weight(device):

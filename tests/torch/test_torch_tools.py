@@ -9,6 +9,10 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
@@ -81,14 +85,49 @@ def test_products_with_a_weight_dequantise_it(mode):
         lambda layer: nn.utils.parameters_to_vector(layer.parameters()),
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
         lambda layer: parametrizations.weight_norm(layer)(rows()),
+        lambda layer: torch.jit.script(nn.Sequential(layer)),
+        lambda layer: get_model_state_dict(layer),
         lambda layer: torch.func.functional_call(layer, {"weight": torch.zeros(128, 64)}, rows()),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_all_else_is_refused_by_name(use, mode):
     layer = mlp()[0]
-    with mode(), pytest.raises(RuntimeError, match=NAMED):
+    with mode(), pytest.raises((RuntimeError, AttributeError), match=NAMED):
         use(layer)
+
+
+def test_a_layer_is_never_sharded_or_replicated_as_a_dense_copy():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        for wrap in (
+            lambda model: parallelize_module(model, mesh, {"0": ColwiseParallel()}),
+            lambda model: fully_shard(model, mesh=mesh),
+            lambda model: nn.parallel.DistributedDataParallel(model.append(nn.LayerNorm(32))),
+        ):
+            with pytest.raises(RuntimeError, match=NAMED):
+                wrap(mlp())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_layer_made_under_inference_mode_or_with_empty_weights_loads():
+    with torch.inference_mode():
+        frozen = mlp()[0]
+    with accelerate.init_empty_weights():
+        empty = Linear(64, 128)
+    source, x = mlp()[0], rows()
+    for layer in (frozen, empty):
+        layer.load_state_dict(source.state_dict())
+        assert torch.equal(layer(x), source(x))
+    assert source.to("meta")(x.to("meta")).shape == (3, 128)
+
+
+def test_lora_on_experts_is_refused_by_name():
+    config = peft.LoraConfig(target_modules=[], target_parameters=["mlp.gate.weight", "mlp.experts.down_proj"])
+    with pytest.raises(RuntimeError, match=r"down_proj of an nvkern\.torch\.\w*Experts was replaced"):
+        peft.get_peft_model(convert(tiny("qwen3_moe")), config)(prompt())
 
 
 def test_functional_call_takes_another_models_parameters():
@@ -142,6 +181,15 @@ def test_a_compiled_layer_passes_gradients():
     model, x = mlp(), rows().requires_grad_()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert torch.equal(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (compiled, model)))
+
+
+def test_compiled_and_exported_layers_round_many_tokens_to_fp8():
+    model = mlp(format="fp8_row", fp8_activations=True)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    for x in map(rows, (3, 70, 5)):
+        assert torch.equal(compiled(x), model(x))
+    exported = torch.export.export(model, (rows(),), dynamic_shapes=({0: torch.export.Dim("tokens", min=2)},))
+    assert torch.equal(exported.module()(x := rows(70)), model(x))
 
 
 def test_fake_tensors_get_the_results_shapes():

@@ -20,7 +20,7 @@ def fuse(model: torch.nn.Module) -> torch.nn.Module:
     for module in list(model.modules()):
         if isinstance(module, Fused):
             module.unfuse()
-        if not has_hooks(module):
+        if not (has_hooks(module) or hasattr(module, "save_pretrained")):  # which records the class
             any(each(module) for each in _FUSIONS)
     return model
 

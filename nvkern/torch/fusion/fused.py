@@ -6,6 +6,8 @@ of a deleted model until the next garbage collection.
 
 import copy
 import functools
+import inspect
+import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -42,8 +44,13 @@ class Fused(torch.nn.Module):
 
 
 @functools.cache
-def _subclass(fused: type, original: type) -> type:
-    return type(original.__name__, (fused, original), {"_original": original, "__module__": original.__module__})
+def _subclass(fused: Any, original: Any) -> type:
+    """Its `forward` is a copy of the function, which shows the original's signature and costs no further call."""
+    own = fused.forward
+    forward: Any = types.FunctionType(own.__code__, own.__globals__, closure=own.__closure__)
+    forward.__signature__ = inspect.signature(original.forward)
+    members = {"forward": forward, "_original": original, "__module__": original.__module__}
+    return type(original.__name__, (fused, original), members)
 
 
 def stand_in(module: torch.nn.Module, **tensors: torch.Tensor) -> Any:

@@ -34,8 +34,8 @@ class Router(Fused):
 
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
         routing, parameters, x = self._fusion, self._parameters, hidden_states
-        weight, bias, correction = parameters["weight"], parameters.get("bias"), correction_of(self)
-        if x.dtype not in FLOAT_TYPES or not is_plain(x, weight, bias, correction):
+        weight, bias, correction = parameters.get("weight"), parameters.get("bias"), correction_of(self)
+        if weight is None or x.dtype not in FLOAT_TYPES or not is_plain(x, weight, bias, correction):
             return super().forward(x)
         for name, value in routing.settings:
             if getattr(self, name) != value:
