@@ -21,5 +21,6 @@ def rounding_pays(device: torch.device) -> bool:
 
 def rounds(rows: int, fewest: int, device: torch.device) -> bool:
     """An exported program cannot branch on its tokens, so it rounds unless it knows that they are few."""
-    many = not statically_known_true(rows < fewest) if torch.compiler.is_exporting() else guard_or_true(rows >= fewest)
+    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under torch.compile too
+    many = not statically_known_true(rows < fewest) if is_exporting else guard_or_true(rows >= fewest)
     return many and rounding_pays(device)

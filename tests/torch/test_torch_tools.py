@@ -86,7 +86,7 @@ def test_products_with_a_weight_dequantise_it(mode):
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
         lambda layer: parametrizations.weight_norm(layer)(rows()),
         lambda layer: torch.jit.script(nn.Sequential(layer)),
-        lambda layer: get_model_state_dict(layer),
+        lambda layer: get_model_state_dict(nn.Sequential(layer)),
         lambda layer: torch.func.functional_call(layer, {"weight": torch.zeros(128, 64)}, rows()),
     ],
 )

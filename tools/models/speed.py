@@ -1,6 +1,6 @@
 """The speed of transformers' `generate` at batch 1, with random weights, against bf16 in the same run.
 
-    python -m tools.models.generation [llama] [qwen3] [--weights bf16 int4 fp8 torchao] [--parts plain prefill static]
+    python -m tools.models.speed [llama] [qwen3] [--weights bf16 int4 fp8 torchao] [--parts plain prefill static]
 
 llama and qwen3 have the shapes of Llama-3.1-8B and Qwen3-30B-A3B; qwen3:12 has only 12 of its layers. `plain` and
 `static` are the milliseconds of a token with the default cache, and with a static one under torch.compile with no
@@ -52,7 +52,7 @@ TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "moe_in
 FORMATS: dict[str, dict] = {"int4": {"format": "int4"}, "fp8": {"format": "fp8_128x128", "fp8_activations": True}}
 WEIGHTS, PARTS = ("bf16", *FORMATS, "torchao"), ("plain", "prefill", "static")
 PROMPT_TOKENS, PREFILL_TOKENS, STEPS, ROUNDS = 128, 2048, 24, 3
-_TURNS = Path(tempfile.gettempdir(), "nvkern-generation.lock")  # also among several runs of this script
+_TURNS = Path(tempfile.gettempdir(), "nvkern-speed.lock")  # also among several runs of this script
 
 
 def _quantizer(weights: str) -> Callable[[Any], Any]:
