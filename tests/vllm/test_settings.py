@@ -9,12 +9,13 @@ import torch
 
 from tests.support.checkpoint_cases import INT4, compressed
 from tests.vllm import host, twins
-from tests.vllm.tiny_models import HIDDEN, Checkpoint
+from tests.vllm.tiny_models import HIDDEN, INNER, VOCABULARY, Checkpoint
 
 # isort: split
 import vllm
 from vllm.config import set_current_vllm_config
-from vllm.lora.layers import MergedColumnParallelLinearWithLoRA
+from vllm.lora.layers import LoRAMapping, MergedColumnParallelLinearWithLoRA
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -105,13 +106,21 @@ def test_reloaded_weights_go_into_the_same_memory(model, format, tmp_path):
     host.on_each_rank(check, Checkpoint(tmp_path / "first", model, format))
 
 
-def test_lora_wraps_a_linear_layer_whose_activation_stays_apart(tmp_path):
+def test_an_adapter_adds_to_the_gate_before_its_activation(tmp_path):
     def check(model, checkpoint, config):
-        mlp = model.model.layers[0].mlp
-        x = torch.randn(3, HIDDEN, dtype=checkpoint.dtype)
-        wrapped = MergedColumnParallelLinearWithLoRA(mlp.gate_up_proj)
-        assert mlp.gate_up_proj(x)[0].shape == (3, sum(wrapped.output_slices)) and wrapped.device == x.device
-        twins.check(model, checkpoint, config)
+        mlp, name, twin = model.model.layers[0].mlp, "model.layers.0.mlp", dict(checkpoint.twin)
+        x, first, second = (
+            torch.randn(shape).to(checkpoint.dtype) / 4 for shape in ((3, HIDDEN), (8, HIDDEN), (INNER, 8))
+        )
+        twin[f"{name}.gate_proj.weight"] = twin[f"{name}.gate_proj.weight"] + second.double() @ first.double()
+        punica = PunicaWrapperCPU(8, 8, "cpu")
+        punica.update_metadata(LoRAMapping([1] * len(x), [1]), [1], 1, VOCABULARY)
+        mlp.gate_up_proj = MergedColumnParallelLinearWithLoRA(mlp.gate_up_proj)
+        mlp.gate_up_proj.create_lora_weights(1, config.lora_config)
+        mlp.gate_up_proj.set_mapping(punica)
+        mlp.gate_up_proj.set_lora(0, [first, None], [second, None])
+        want = twins.mlp(twin, name, x.double())
+        assert (mlp(x) - want).abs().max() <= twins.rounding(checkpoint) * want.abs().max()
 
     host.on_each_rank(check, Checkpoint(tmp_path, "llama", "awq"), enable_lora=True)
 
