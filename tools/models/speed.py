@@ -51,17 +51,23 @@ MODELS = {
 TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
 FORMATS: dict[str, dict] = {"int4": {"format": "int4"}, "fp8": {"format": "fp8_128x128", "fp8_activations": True}}
 WEIGHTS, PARTS = ("bf16", *FORMATS, "torchao"), ("plain", "prefill", "static")
-PROMPT_TOKENS, PREFILL_TOKENS, STEPS, ROUNDS = 128, 2048, 24, 3
+PROMPT_TOKENS, PREFILL_TOKENS, STEPS, ROUNDS = 128, 2048, 20, 2
 _TURNS = Path(tempfile.gettempdir(), "nvkern-speed.lock")  # also among several runs of this script
 
 
 def _quantizer(weights: str) -> Callable[[Any], Any]:
+    import torch
+
     import nvkern.torch
 
     if weights == "torchao":
         from torchao.quantization import Int4WeightOnlyConfig, quantize_
 
-        return lambda module: quantize_(module, Int4WeightOnlyConfig(128, int4_packing_format="tile_packed_to_4d"))
+        def is_dense(layer: Any, name: str) -> bool:
+            return isinstance(layer, torch.nn.Linear) and type(layer.weight) is torch.nn.Parameter
+
+        config = Int4WeightOnlyConfig(128, set_inductor_config=False, int4_packing_format="tile_packed_to_4d")
+        return lambda module: quantize_(module, config, is_dense)
     return lambda module: weights in FORMATS and nvkern.torch.convert(module, **FORMATS[weights], progress=False)
 
 
@@ -132,9 +138,9 @@ class Timer:
 
     def best(self, part: str) -> float:
         """A first run compiles. The least of the others is the one that the other processes disturbed least."""
-        self._generate(PROMPT_TOKENS, 2) if part == "plain" else getattr(self, part)()
+        getattr(self, part)()
         with locked(_TURNS, 600):
-            return min(getattr(self, part)() for _ in range(1 if part == "plain" else ROUNDS))
+            return min(getattr(self, part)() for _ in range(ROUNDS))
 
     def profile(self, part: str) -> str:
         import torch
