@@ -35,7 +35,7 @@ class Adapter:
     def pointer_of(self, array: Any) -> int:
         return self.view(array).address
 
-    def traits_of(self, array: Any) -> Hashable:
+    def traits_of(self, array: Any) -> tuple:
         """All that a `Kernel` checks of an array, its address aside. Both run in every call of one."""
         view = self.view(array)
         return view.layout.dtype, view.layout.is_contiguous, view.device, view.writable

@@ -36,7 +36,7 @@ class TorchAdapter(Adapter):
         offset = address & 15 if address and not array.is_neg() else None  # None: empty, or refused by `view`
         return address, (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, offset)
 
-    def traits_of(self, array: torch.Tensor) -> Hashable:
+    def traits_of(self, array: torch.Tensor) -> tuple:
         return array.dtype, array.is_contiguous(), array.device, array.is_neg(), array.is_nested
 
     def guard(self, arrays: Sequence[torch.Tensor]) -> Guard:

@@ -93,7 +93,7 @@ class Kernel:
         parameter's type. With `pdl=True` the kernel must call `griddep_wait()` before it touches any array. Arguments
         that do not match the parameters raise `ValueError` before the launch.
         """
-        launch(self, args, [grid, block, shared_bytes, cluster, pdl], stream)
+        launch(self, args, (grid, block, shared_bytes, cluster, pdl), stream)
 
     def compile(self, arch: str | None = None) -> Resources:
         """Put its cubin into the cache, and give its registers and spills.
@@ -147,7 +147,7 @@ class Kernel:
             raise ValueError(f"the arrays of {self._name} are on the host; a Kernel needs them on a GPU")
         return index
 
-    def _launch_with_care(self, args: tuple, spelled: list[Any], stream: Any) -> None:
+    def _launch_with_care(self, args: tuple, spelled: tuple, stream: Any) -> None:
         arrays = _arrays_of(args)
         if (stager := stager_of(arrays, stream)) and stager.launch:
             stager.launch(self, args, spelled, stream)
@@ -170,7 +170,7 @@ class Kernel:
         if stream is None and device.context_id() is None:
             self._remember(args, spelled, function, geometry)
 
-    def _remember(self, args: tuple, spelled: list[Any], function: Function, geometry: Geometry) -> None:
+    def _remember(self, args: tuple, spelled: tuple, function: Function, geometry: Geometry) -> None:
         adapters = {adapter_of(arg) for arg in args if not isinstance(arg, VALUES)}
         if len(adapters) != 1 or (adapter := adapters.pop()) is None or list in map(type, spelled):
             return
@@ -208,11 +208,11 @@ class Kernel:
         return self._functions[key]
 
 
-def launch(kernel: Kernel, args: tuple, spelled: list[Any], stream: Any) -> None:
+def launch(kernel: Kernel, args: tuple, spelled: tuple, stream: Any) -> None:
     """`spelled` is the geometry as the caller gave it. torch.compile traces another function in this one's place."""
     repeats = kernel._repeats.get(tuple(map(type, args)))
     if repeats is None or stream is not None or not repeats.launch(args, spelled):
-        kernel._launch_with_care(args, spelled[: len(Geometry._fields)], stream)
+        kernel._launch_with_care(args, spelled, stream)
 
 
 def tuned_name(digest: str, key: str | int) -> str | None:

@@ -35,7 +35,7 @@ def _word_for(value: bytes) -> str:
     return f"bytes:{value.hex()}"
 
 
-def traced_launch(kernel: Kernel, args: tuple, spelled: list[Any], stream: Any) -> None:
+def traced_launch(kernel: Kernel, args: tuple, spelled: tuple, stream: Any) -> None:
     """The arguments are checked when the compiled code runs, as in an eager call."""
     if stream is not None:
         raise ValueError("stream was given, but compiled code runs on torch's current stream; leave it out")
@@ -76,4 +76,4 @@ def _run(digest: str, arguments: str, *rest: Any) -> None:
         next(items[word]) if word in items else None if word == "none" else bytes.fromhex(word.partition(":")[2])
         for word in arguments.split()
     )
-    runtime.launch(KERNELS[digest], args, [tuple(grid), tuple(block), shared_bytes, tuple(cluster), pdl], None)
+    runtime.launch(KERNELS[digest], args, (tuple(grid), tuple(block), shared_bytes, tuple(cluster), pdl), None)

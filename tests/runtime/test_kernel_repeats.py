@@ -71,6 +71,18 @@ def test_a_repeat_is_checked(fake, kernel, position, make, message):
     assert len(fake.launches) == 1
 
 
+def test_a_guard_that_fails_leaves_the_call_to_the_traits(fake):
+    emulate(fake)
+    kernel, guarded = nvkern.Kernel(SOURCE, "scale_add"), FakeBackend(GuardedArray).put
+    x, y = guarded(np.ones(8, np.float32)), guarded(np.zeros(8, np.float32))
+    with mock.patch.object(kernel, "_launch_with_care", wraps=kernel._launch_with_care) as careful:
+        for size in 8, 8, 4, 8, 2:
+            kernel(None, y[:size], x[:size], 1.0, size, **LAUNCH)
+        assert y.host.tolist() == [5, 5, 4, 4, 3, 3, 3, 3] and careful.call_count == 1
+        with pytest.raises(ValueError, match="not contiguous"):
+            kernel(None, y, x[::-1], 1.0, 8, **LAUNCH)
+
+
 def test_every_kind_of_value_is_packed_the_same_both_ways(fake):
     source = (
         "struct P { int a; }; __global__ void kinds(const void*, bool, bool, char, unsigned long, double, P, int*) {}"

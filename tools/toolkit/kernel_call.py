@@ -14,7 +14,13 @@ extern "C" __global__ void axpy(float* y, const float* x, float a, int n) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] += a * x[i];
 }
+
+extern "C" __global__ void blend(float* y, const float* x, const float* u, const float* v, float a, int n) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = a * x[i] + u[i] * v[i];
+}
 """
+KERNELS = {"axpy": 2, "blend": 4}  # with the count of their arrays
 SIZE = 1024
 
 
@@ -31,19 +37,19 @@ def host_us(calls: Mapping[str, Callable[[], Any]], finish: Callable[[], Any]) -
     return {label: statistics.median(times) for label, times in taken.items()}
 
 
-def contenders() -> dict[str, Callable[[], Any]]:
+def contenders(name: str, count: int) -> dict[str, Callable[[], Any]]:
     """`RawKernel` needs typed scalars. It is timed with them made once, which is its best case."""
     import cupy
     import torch
 
-    ours, theirs = nvkern.Kernel(SOURCE, "axpy"), cupy.RawKernel(SOURCE, "axpy")
-    y, x = (cupy.asarray(np.zeros(SIZE, np.float32)) for _ in range(2))
-    torch_y, torch_x = (torch.from_numpy(np.zeros(SIZE, np.float32)).cuda() for _ in range(2))
-    a, n = np.float32(2), np.int32(SIZE)
+    ours, theirs = nvkern.Kernel(SOURCE, name), cupy.RawKernel(SOURCE, name)
+    arrays = [cupy.asarray(np.zeros(SIZE, np.float32)) for _ in range(count)]
+    tensors = [torch.from_numpy(np.zeros(SIZE, np.float32)).cuda() for _ in range(count)]
+    typed, for_cupy, for_torch = (*arrays, np.float32(2), np.int32(SIZE)), (*arrays, 2.0, SIZE), (*tensors, 2.0, SIZE)
     return {
-        "RawKernel": lambda: theirs((4,), (256,), (y, x, a, n)),
-        "Kernel, CuPy arrays": lambda: ours(y, x, 2.0, SIZE, grid=4, block=256),
-        "Kernel, torch tensors": lambda: ours(torch_y, torch_x, 2.0, SIZE, grid=4, block=256),
+        "RawKernel": lambda: theirs((4,), (256,), typed),
+        "Kernel, CuPy arrays": lambda: ours(*for_cupy, grid=4, block=256),
+        "Kernel, torch tensors": lambda: ours(*for_torch, grid=4, block=256),
     }
 
 
@@ -56,4 +62,6 @@ def report(calls: Mapping[str, Callable[[], Any]]) -> None:
 
 
 if __name__ == "__main__":
-    report(contenders())
+    for each in KERNELS.items():
+        print("{}, with {} arrays and 2 numbers".format(*each))
+        report(contenders(*each))
