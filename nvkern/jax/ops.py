@@ -116,7 +116,7 @@ def call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any, pdl: A
         raise ValueError(NO_PADDING)
 
     step = OpCall(signature, pdl, scalars, repr(scalars), outputs)
-    if all(layout.size == 0 for layout in outputs):  # XLA refuses to capture a call that launches nothing
+    if all(layout.size == 0 for layout in outputs):  # such a call has no plan
         results = [jnp.zeros(shape, dtype) for shape, dtype in step.results]
     else:
         operands |= {name: operands[name].swapaxes(-1, -2) for name in sorted(turned)}

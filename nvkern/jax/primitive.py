@@ -5,7 +5,7 @@ and loaded, when it is lowered, so the handler only launches.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
@@ -23,6 +23,8 @@ NO_GRADIENT = (
     "nvkern's ops and kernels have no gradient; pass their inputs through jax.lax.stop_gradient, "
     "or give the calling function its own rule with jax.custom_vjp"
 )
+
+_LEAST_CAPTURED = 5  # XLA makes no CUDA graph of fewer kernels and calls: its xla_gpu_graph_min_graph_size
 
 Shape = tuple[tuple[int, ...], Any]  # with a dtype
 
@@ -74,9 +76,12 @@ def _abstract_eval(*operands: Any, steps: tuple[Wired, ...]) -> list[Any]:
 
 def _runner(steps: tuple[Wired, ...], lowered: Sequence[Lowered], operands: int) -> Runner:
     """The steps share one scratch, the last buffer: no kernel touches it before the preceding one has finished."""
-    parts, first = [], operands
+    # Results are counted from the end, since the mark of `_empty_calls` may lie between them and the operands.
+    parts, first = [], -1 - sum(len(step.results) for step, _ in steps)
+    shift = first - operands
     for (step, sources), each in zip(steps, lowered, strict=True):
-        parts.append((each.run, (*sources, *range(first, first := first + len(step.results)), -1)))
+        places = [source if source < operands else source + shift for source in sources]
+        parts.append((each.run, (*places, *range(first, first := first + len(step.results)), -1)))
 
     def run(addresses: list[int], stream: int) -> None:
         for run_step, places in parts:
@@ -120,6 +125,15 @@ def _on_gpus(steps: tuple[Wired, ...], operands: int) -> tuple[list[Lowered], di
     return every, runners
 
 
+def _empty_calls(devices: Iterable[int], count: int) -> list[Any]:
+    """So that joining steps cannot leave XLA too few calls to capture. Each needs the mark that the last one gives."""
+    marks: list[Any] = []
+    runners = dict.fromkeys(devices, lambda addresses, stream: None)
+    for _ in range(count):
+        marks = ffi.custom_call(repr([*runners]), runners, [jax.ShapeDtypeStruct((1,), jnp.uint8)], {}, marks)
+    return marks
+
+
 def _lower(platform: str, context: Any, *operands: Any, steps: tuple[Wired, ...]) -> Any:
     lowered, runners = (_on_host if platform == "cpu" else _on_gpus)(steps, len(operands))
     description = repr([len(operands), [sources for _, sources in steps], [each.description for each in lowered]])
@@ -130,7 +144,8 @@ def _lower(platform: str, context: Any, *operands: Any, steps: tuple[Wired, ...]
     aliases = {sources[operand]: result for operand, result in first.aliases.items()}
 
     def call(*arrays: Any) -> Any:
-        return ffi.custom_call(description, runners, results, aliases, arrays)[:-1]
+        marks = _empty_calls(runners, _LEAST_CAPTURED - 1 if len(steps) >= _LEAST_CAPTURED else 0)
+        return ffi.custom_call(description, runners, results, aliases, (*arrays, *marks))[:-1]
 
     return mlir.lower_fun(call, multiple_results=True)(context, *operands)
 

@@ -1,5 +1,7 @@
 """`nvkern.jax.launch` and `nvkern.jax.overlap`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -99,6 +101,23 @@ def test_overlap_joins_calls_and_keeps_their_bits(jax, platform):
     expected = jax.tree.leaves(jax.device_get(functions[0](*given)))
     for function in (*functions[1:], overlapped) * 2:
         assert_same_bits(jax.tree.leaves(jax.device_get(function(*given))), expected)
+
+
+def test_a_long_run_is_still_captured(jax, platform):
+    """XLA captures five calls or more, and then calls the handler only for new addresses."""
+
+    def chain(x, weights):
+        for _ in range(5):
+            x = nvkern.linear(x, weights[0], addend=x)
+        return x
+
+    given, function = arguments(jax), jax.jit(nvkern.jax.overlap(chain))
+    assert function.lower(*given).compile().as_text().count('custom_call_target="nvkern"') == 5
+    expected = [np.asarray(chain(*given))]
+    with mock.patch.object(nvkern.jax.ffi, "_execute", wraps=nvkern.jax.ffi._execute) as handler:
+        for _ in range(20):
+            assert_same_bits([np.asarray(function(*given))], expected)
+    assert handler.call_count == 100 if platform == "cpu" else handler.call_count <= 50
 
 
 def test_only_a_weight_that_is_surely_complete_is_loaded_early(jax, fake, stream):
