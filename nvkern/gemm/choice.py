@@ -10,7 +10,7 @@ import numpy as np
 
 from nvkern.core.formats import round_up
 from nvkern.core.plan import Plan, Shortlist
-from nvkern.gemm import cost, passes, sm80, sm90, sm90_choice, small
+from nvkern.gemm import cost, passes, sm80, sm80_choice, sm90, sm90_choice, small
 from nvkern.gemm.product import Format, Product, Terms
 from nvkern.gemm.small import Small
 from nvkern.gemm.tiling import Problem, Tiling, Widths
@@ -28,10 +28,16 @@ _CHEAPEST = 6  # candidates, beside the cheapest of each kernel
 class Candidate(NamedTuple):
     cost_us: float
     main: Tiling | sm80.Tile | Small
-    tail: Tiling | None = None
+    tail: Any = None  # of the same type
 
     def plan(self, p: Product, gpu: Gpu) -> Plan:
-        return sm90.plan(p, gpu, self.main, self.tail) if isinstance(self.main, Tiling) else self.main.plan(p, gpu)
+        if isinstance(self.main, Small):
+            return self.main.plan(p, gpu)
+        return (
+            sm90.plan(p, gpu, self.main, self.tail)
+            if isinstance(self.main, Tiling)
+            else self.main.plan(p, gpu, self.tail)
+        )
 
 
 def choose(p: Product, gpu: Gpu) -> Iterable[Plan]:
@@ -73,10 +79,8 @@ def candidates(problem: Problem, gpu: Gpu, among: Widths | None = None) -> Itera
         table, costs = sm90_choice.costed(problem, gpu, among := among or sm90_choice.widths(problem.kind))
         others += itertools.starmap(Candidate, sm90_choice.with_tail(problem, gpu, among, table, costs))
     else:
-        table = sm80.table(problem.format)
-        is_useful = (table.planes == 1) | (table.blocks(problem.m, problem.n) <= 4 * gpu.sms)
-        table = table.where(is_useful & table.suits(problem, gpu))
-        costs = cost.tiled_us(problem, gpu, table, cost.fitted())
+        table, costs = sm80_choice.costed(problem, gpu)
+        others += itertools.starmap(Candidate, sm80_choice.with_tail(problem, gpu, table, costs))
     if not len(costs):
         raise ValueError(f"M and N are {problem.m} and {problem.n}, which make too many tiles; split the product")
     # Tilings that come to the same tiles at this M have the same cost.
@@ -100,10 +104,7 @@ def _named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
     if config.get("kernel") == "small":
         few = None if p.batch_invariant else small.named(Problem.of(p), gpu, config)
         return few.plan(p, gpu) if few else None
-    if not gpu.has_wgmma:
-        tile = sm80.named(Problem.of(p), gpu, config) if config.get("kernel") == "tiled" else None
-        return tile.plan(p, gpu) if tile else None
-    return sm90_choice.named(p, gpu, config)
+    return (sm90_choice if gpu.has_wgmma else sm80_choice).named(p, gpu, config)
 
 
 def variants(formats: Iterable[Format], gpu: Gpu, adds: bool = False, gated: bool = False) -> Iterator[Variant]:

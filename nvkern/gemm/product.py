@@ -18,8 +18,8 @@ ELEMENTS = {DType.BF16: "Bf16", DType.FP16: "Fp16", DType.E4M3: "E4m3", DType.E5
 BITS = {"Bf16": 16, "Fp16": 16, "E4m3": 8, "E5m2": 8, "E2m1": 4}
 # gate * sigmoid(gate * (linear + cubic * gate^2)) * (up + shift)
 ACTIVATIONS = {
-    "swiglu": {"linear": 1.0, "cubic": 0.0, "shift": 0.0},
-    "geglu": {"linear": math.sqrt(8 / math.pi), "cubic": 0.044715 * math.sqrt(8 / math.pi), "shift": 0.0},
+    "swiglu": {"linear": 1.0, "cubic": 0.0, "shift": -0.0},
+    "geglu": {"linear": math.sqrt(8 / math.pi), "cubic": 0.044715 * math.sqrt(8 / math.pi), "shift": -0.0},
     "swiglu_oai": {"linear": 1.702, "cubic": 0.0, "shift": 1.0},
 }
 _VALUE_TYPES = (DType.BF16, DType.FP16, DType.FP32, DType.E4M3, DType.E5M2)
@@ -195,6 +195,11 @@ class Product:
     def without_operands(self) -> "Product":
         """The same epilogue on a sum of zero, reading neither the operands nor their scales."""
         return dataclasses.replace(self, k=0, format=DENSE_FORMATS[0], scale_m=None, scale_n=None)
+
+    @property
+    def can_cut(self) -> bool:
+        """With a gate, half of a corner may lie within a block of the weights' scales."""
+        return not (self.gate and self.b.scales)
 
     def from_corner(self, row: int, column: int) -> "Product":
         """The part past this many tokens and weight rows. Both are multiples of CUT_ROWS."""

@@ -3,6 +3,7 @@
 The arithmetic here serves one tile, whose fields are numbers, and a table of them, whose fields are NumPy arrays.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import numpy as np
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Plan
+from nvkern.gemm.arrays import CUT_ROWS
 from nvkern.gemm.packings import STEP_K, STRIP_ROWS, divisor
 from nvkern.gemm.passes import MAX_PLANES, MAX_SUMMED, Passes
 from nvkern.gemm.product import BITS, DENSE_FORMATS, Format, Product, Terms
-from nvkern.gemm.tiling import Problem
+from nvkern.gemm.tiling import Problem, tail_config
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import MAX_GRID, Launch
 from nvkern.runtime.sources import Variant, template, variant
@@ -90,11 +92,25 @@ class Tile(NamedTuple):
         tile = template("Tile", "Bf16" if form.is_microscaled else form.a, form.b, form.scale, *self[:-1])
         return variant(FILE, "gemm_tiled", tile, "Grouped" if is_grouped else "InOrder", terms)
 
-    def plan(self, p: Product, gpu: Gpu) -> Plan:
+    def even_rows(self, m: Any, n: Any, gpu: Gpu) -> Any:
+        """The most weight rows whose blocks are no more than an equal number for each SM."""
+        of_row = ceil_div(m, self.tokens) * self.planes
+        return self.blocks(m, n) // gpu.sms * gpu.sms // of_row * self.weight_rows // CUT_ROWS * CUT_ROWS
+
+    def plan(self, p: Product, gpu: Gpu, tail: "Tile | None" = None) -> Plan:
+        """With `tail`, the weight rows past the even ones get a launch of their own, with that tile."""
         passes = Passes()
-        passes.add(self.launch(passes.expand(p), gpu, ceil_div(p.m, self.tokens)))
-        passes.sum(p, self.planes)
-        return Plan({"kernel": "tiled", **self._asdict()}, passes.launches, passes.scratch)
+        parts = [(p := passes.expand(p), self)]
+        if tail and 0 < (rows := self.even_rows(p.m, p.n, gpu)) < p.n:
+            parts = [(dataclasses.replace(p, n=rows), self), (p.from_corner(0, rows), tail)]
+        for part, tile in parts:
+            passes.add(tile.launch(part, gpu, ceil_div(p.m, tile.tokens)))
+            passes.sum(part, tile.planes)
+        return Plan(self.config | tail_config(tail.config if tail else {}), passes.launches, passes.scratch)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {"kernel": "tiled", **self._asdict()}
 
     def launch(self, p: Product, gpu: Gpu, tiles_m: int) -> Launch:
         form = p.format
@@ -170,7 +186,11 @@ def table(form: Format) -> Tile:
 
 def named(p: Problem, gpu: Gpu, config: Mapping[str, Any]) -> Tile | None:
     fields: list[Any] = [config.get(name) for name in Tile._fields]
-    if len(config) != len(fields) + 1 or any(type(value) is not int for value in fields):
+    if (
+        config.get("kernel") != "tiled"
+        or len(config) != len(fields) + 1
+        or any(type(value) is not int for value in fields)
+    ):
         return None
     t = Tile(*fields)
     return t if t._replace(planes=1) in tiles(p.format) and 1 <= t.planes <= MAX_PLANES and t.suits(p, gpu) else None

@@ -67,7 +67,7 @@ def costed(problem: Problem, gpu: Gpu, among: Widths) -> tuple[Tiling, np.ndarra
     form = problem.format
     table = tiling.table(form, among)
     blocks = ceil_div(problem.m, table.tile_m) * ceil_div(problem.n, table.tile_n) * table.splits * table.planes
-    is_whole = table.may_lead & ((table.turns == 1) | bool(form.packing))
+    is_whole = table.may_lead & (table.splits == 1) & ((table.turns == 1) | bool(form.packing))
     is_useful = (
         table.sum_order == _fixed_order(problem) if problem.batch_invariant else is_whole | (blocks <= 2 * gpu.sms)
     )
@@ -107,9 +107,9 @@ def with_tail(
         return
     is_wide = (table.kernel == Kernel.PERSISTENT) & (table.tile_m >= _LEAST_TAIL_WIDTH)
     is_wide &= table.multicast == Multicast.COLUMNS
-    is_single = (table.kernel == Kernel.SPLIT_K) & table.may_lead & (table.tile_m >= problem.m)
+    is_narrow = (table.kernel == Kernel.SPLIT_K) & table.may_lead & (2 * table.tile_m >= problem.m)
     rates = cost.fitted()
-    for leads in (is_wide, is_single):
+    for leads in (is_wide, is_narrow & (table.splits == 1), is_narrow & (table.splits == 2)):
         mains = table.where(leads)
         shape = Shape.of(problem.format, mains, problem.m, problem.n)
         waves = shape.down * shape.across * shape.cluster / (gpu.sms * mains.blocks_per_sm)
@@ -131,10 +131,8 @@ def named(p: Product, gpu: Gpu, config: Mapping[str, Any]) -> Plan | None:
             return None
         return None if p.batch_invariant and t.sum_order != _fixed_order(problem) else t
 
-    main = usable({name: value for name, value in config.items() if not name.startswith("tail_")})
-    of_tail = {name.removeprefix("tail_"): value for name, value in config.items() if name.startswith("tail_")}
-    tail = usable(of_tail)
-    can_cut = not (p.gate and p.b.scales)  # half of a corner may lie within a block of those scales
-    if main is None or (of_tail and (tail is None or not (main.may_lead and can_cut))):
+    of_main, of_tail = tiling.main_and_tail(config)
+    main, tail = usable(of_main), usable(of_tail)
+    if main is None or (of_tail and (tail is None or not (main.may_lead and p.can_cut))):
         return None
     return sm90.plan(p, gpu, main, tail)

@@ -55,7 +55,7 @@ class Tiling(NamedTuple):
     @property
     def may_lead(self) -> Any:
         """Whether a second launch, a tail, may take what lies past its whole waves."""
-        is_whole = (self.splits * self.planes == 1) & (self.tile_n * self.turns == TILE_ROWS)
+        is_whole = (self.splits <= 2) & (self.planes == 1) & (self.tile_n * self.turns == TILE_ROWS)
         return (self.kernel == Kernel.PERSISTENT) | ((self.kernel == Kernel.SPLIT_K) & is_whole)
 
     def where(self, mask: np.ndarray) -> "Tiling":
@@ -92,6 +92,16 @@ _NAMED = {
     Kernel.DIRECT: ("tile_m", "tile_n", "multicast"),
     Kernel.SPLIT_K: ("tile_m", "tile_n", "splits", "planes", "turns", "blocks_per_sm"),
 }
+
+
+def tail_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """How a tail's config appears in its plan's."""
+    return {f"tail_{name}": value for name, value in config.items()}
+
+
+def main_and_tail(config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    main = {name: value for name, value in config.items() if not name.startswith("tail_")}
+    return main, {name.removeprefix("tail_"): value for name, value in config.items() if name not in main}
 
 
 def decodes(form: Format) -> bool:

@@ -51,7 +51,7 @@ def hopper_plans(p, problem, gpu, generator):
     plans = [sm90.plan(p, gpu, t) for t in kinds.values()]
     mains = [t for t in legal if t.kernel is Kernel.PERSISTENT and t.swap and t.multicast == Multicast.COLUMNS]
     tails = [t for t in kinds.values() if t == Tiling(*t[:5], turns=t.turns)]
-    mains = mains[:1] + [t for t in legal if t.kernel is Kernel.SPLIT_K and t.may_lead][:1]
+    mains = [*mains[:1], *{t.splits: t for t in legal if t.kernel is Kernel.SPLIT_K and t.may_lead}.values()]
     few = dataclasses.replace(gpu, sms=14)  # so that these sizes leave tails
     return plans + [sm90.plan(p, few, main, tail) for main in mains for tail in tails if p.format.packing]
 
@@ -59,7 +59,10 @@ def hopper_plans(p, problem, gpu, generator):
 def tiled_plans(p, problem, gpu, generator):
     tiles = generator.sample([each for each in sm80.tiles(p.format) if each.allows(p.format, p.terms, gpu)], 3)
     tiles = [each._replace(planes=planes) for each in tiles for planes in (1, 3)]
-    return [each.plan(p, gpu) for each in tiles if each.suits(problem, gpu)]
+    tiles = [each for each in tiles if each.suits(problem, gpu)]
+    few = dataclasses.replace(gpu, sms=14)
+    pairs = zip(tiles, reversed(tiles), strict=True) if p.can_cut else ()
+    return [each.plan(p, gpu) for each in tiles] + [main.plan(p, few, tail) for main, tail in pairs]
 
 
 @pytest.mark.parametrize("call", CALLS)

@@ -54,9 +54,19 @@ def test_default_plans_keep_a_gpu_of_any_size_busy(family, sms):
     gpu = dataclasses.replace(A100, sms=sms)
     for trial in trials(family, "test", 60):
         if trial.m > 64 and trial.m * trial.n * trial.k > 2**25 * sms:
-            t = next(choice.candidates(tiling.Problem.of(trial.product), gpu)).main
-            time = -(-t.blocks(trial.m, trial.n) // sms) * t.tokens * t.weight_rows / t.planes
-            assert trial.m * trial.n / sms > time / 2, (trial, t)
+            _, main, tail = next(choice.candidates(tiling.Problem.of(trial.product), gpu))
+            rows = main.even_rows(trial.m, trial.n, gpu)
+            parts = [(main, rows), (tail, trial.n - rows)] if tail else [(main, trial.n)]
+            time = sum(-(-t.blocks(trial.m, n) // sms) * t.tokens * t.weight_rows / t.planes for t, n in parts)
+            assert trial.m * trial.n / sms > time / 2, (trial, main, tail)
+
+
+def test_a_few_tiles_past_a_whole_wave_get_a_launch_of_their_own():
+    plans = choice.choose(Trial("int4", 160, 56 * 128, 8192, False).product, A100)
+    default = next(iter(plans))
+    assert [each.params["n"] for each in default.launches if each.variant.file == sm80.FILE] == [54 * 128, 256]
+    assert named_plan(plans, default.config) == default
+    assert named_plan(plans, default.config | {"tail_strips": 3}) is None
 
 
 @pytest.mark.parametrize(
