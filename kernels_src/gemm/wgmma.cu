@@ -25,8 +25,8 @@ DEVICE void consume(const Params& p, const Ring<C>& ring, u32 index) {
   wait_for_inputs(p);
   do {
     typename C::Store epilogue(p, ring, tile, tiles_done++);
-    // Where a group leaves this consumer no tokens, the other has the tensor cores to itself.
-    if (C::Scheduler::GROUPED && !C::SWAP && tile.row + 64 * index >= tile.token_end()) {
+    // Where a tile leaves this consumer no tokens, the other has the tensor cores to itself.
+    if (C::Store::WHOLE_TILES && !C::SWAP && tile.row + 64 * index >= tile.token_end()) {
 #pragma unroll 1
       for (int step = 0; step < tile.steps; ++step) consumer.release(consumer.acquire());
     } else {

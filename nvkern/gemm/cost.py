@@ -216,7 +216,8 @@ def wgmma_us(p: Problem, gpu: Gpu, t: Tiling, rates: Rates) -> Any:
     )
 
     blocks = shape.down * shape.across * shape.cluster * t.planes
-    per_sm = np.ceil(blocks / (gpu.sms * _USABLE_SMS[t.blocks_per_sm - 1, shape.cluster - 1]) - 1e-9)
+    usable = _USABLE_SMS[(leaves_room & (blocks > gpu.sms)) * 1, shape.cluster - 1]
+    per_sm = np.ceil(blocks / (gpu.sms * usable) - 1e-9)
     waves = np.ceil(per_sm / t.blocks_per_sm)
     depth = depth_of(p.format, t)
     stages = depth * np.minimum(gpu.shared_bytes / t.blocks_per_sm / stage_bytes(p.format, t, shape), MAX_STAGES)

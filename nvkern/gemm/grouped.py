@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nvkern.core.formats import HALF_TYPES, DType, ceil_div
-from nvkern.gemm import sm80, sm90, sm90_choice, small
+from nvkern.gemm import sm80, sm90, sm90_choice, small, small_grouped
 from nvkern.gemm.packings import STRIP_ROWS
 from nvkern.gemm.product import BITS, Format, Product, Terms
 from nvkern.gemm.tiling import TILE_ROWS, Kernel, Kind, Multicast, Problem, Tiling
@@ -13,10 +13,9 @@ from nvkern.runtime.launch import Launch
 from nvkern.runtime.sources import Variant
 
 MOST_SCANNED = 256  # rows
-_USUALLY_SCANNED = 128
 # A tile's tokens, and the mean size of group up to which it is the best. Groups vary, and each tile reads the weights.
 # Narrow tiles serve longer where weights are decoded, since two blocks an SM hide each other's decoding.
-_PACKED_SIZES = {16: 4, 32: 18, 64: 45, 128: 140, 256: 2**31}
+_PACKED_SIZES = {16: 3, 32: 18, 64: 45, 128: 140, 256: 2**31}
 _RAW_SIZES = {16: 4, 32: 10, 64: 30, 128: 140, 256: 2**31}
 _TILED_SIZES = {16: 8, 32: 45, 64: 250, 128: 2**31}
 _NARROW = 64  # the most tokens of a Hopper tile that leaves room for a second block
@@ -28,7 +27,7 @@ _TILED_FP8 = _TILED | {64: (2, 4, 2, 2, 1, 64), 128: (4, 4, 2, 4, 1, 64)}
 class Choice(NamedTuple):
     """For all the products of a call. They share their table."""
 
-    kernel: str  # "small" for unsorted rows, and else "wgmma" or "tiled"
+    kernel: str  # "scan" for unsorted rows, and else "small", "wgmma" or "tiled"
     tokens: int  # the most in a tile
     pairs: int = 0  # whether blocks work in clusters of two
     grain: int = 8
@@ -36,7 +35,7 @@ class Choice(NamedTuple):
 
     @property
     def scans(self) -> bool:
-        return self.kernel == "small"
+        return self.kernel == "scan"
 
     @property
     def config(self) -> dict[str, Any]:
@@ -47,9 +46,11 @@ class Choice(NamedTuple):
 
     def launch(self, p: Product, gpu: Gpu) -> Launch:
         assert p.groups
+        tiles = self.most_tiles(p.m, p.groups.count)
         if self.scans:
             return _small(p, gpu, p.groups.count).launch(p)
-        tiles = self.most_tiles(p.m, p.groups.count)
+        if self.kernel == "small":
+            return small_grouped.launch(p, gpu, tiles)
         if self.kernel == "tiled":
             return _tile(p.format, self.tokens).launch(p, gpu, tiles)
         return sm90.grouped_launch(p, gpu, _tiling(Kind.of(p), self.tokens, self.pairs, p.n), tiles)
@@ -59,7 +60,10 @@ def _small(p: Product, gpu: Gpu, groups: int) -> small.Small:
     strips = small.strip_counts(p.format, p.terms)[-1]
     tile_k, warps_per_sm = small.tile_k_and_warps(p.format, strips, 1)
     blocks = ceil_div(p.n, STRIP_ROWS * strips) * min(p.m, groups)
-    return small.Small(small.filling_warps(blocks, warps_per_sm, ceil_div(p.k, tile_k), gpu), 1, 0, strips)
+    k_tiles, bits = ceil_div(p.k, tile_k), p.format.packing.bits if p.format.packing else BITS[p.format.b]
+    # Each warp first goes through the ids, so it needs several K tiles to be worth starting.
+    few = min(ceil_div(k_tiles, 8 if bits == 4 else 3), 8 if bits == 16 else 4)
+    return small.Small(small.filling_warps(blocks, warps_per_sm, k_tiles, gpu, few), 1, 0, strips)
 
 
 def _tile(form: Format, tokens: int) -> sm80.Tile:
@@ -102,8 +106,21 @@ def _sorted(products: Sequence[Product], gpu: Gpu) -> Iterator[Choice]:
 
 
 def _legal(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choice]:
-    scans = may_scan and products[0].m <= MOST_SCANNED and not products[0].batch_invariant
-    return [*[Choice("small", 8)] * scans, *_sorted(products, gpu)]
+    legal, groups = [], products[0].groups
+    assert groups
+    if may_scan and not products[0].batch_invariant and all(small.can_load(p, groups.count) for p in products):
+        legal += [Choice("scan", 8)] * (products[0].m <= MOST_SCANNED)
+        if all(small_grouped.serves(p.format) for p in products):
+            legal.append(Choice("small", small_grouped.TOKENS, gathers=True))
+    return [*legal, *_sorted(products, gpu)]
+
+
+def _usually_scanned(form: Format, groups: int, gpu: Gpu) -> int:
+    """The most rows for which the launch that sorts them costs more than it saves."""
+    if small_grouped.serves(form):
+        return min(max(groups, 16), 48)
+    has_ring = gpu.has_wgmma and form.packing is not None and form.packing.bits == 8
+    return min(groups - 1, 48) if has_ring else min(max(groups, 16), 128)
 
 
 def choices(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choice]:
@@ -114,7 +131,9 @@ def choices(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choic
 
     def suits(choice: Choice) -> bool:
         if choice.scans:
-            return p.m <= min(_USUALLY_SCANNED, max(groups, 16))
+            return p.m <= _usually_scanned(p.format, groups, gpu)
+        if choice.kernel == "small":
+            return 4 * p.m <= 7 * groups
         sizes = _TILED_SIZES if choice.kernel == "tiled" else _PACKED_SIZES if p.format.packing else _RAW_SIZES
         return p.m <= sizes[choice.tokens] * groups or choice.tokens == legal[-1].tokens
 
@@ -133,6 +152,7 @@ def variants(
     for form, terms in {(form, Terms.grouped(form, gated, dtype)): 0 for form in formats for dtype in out_types}:
         if of_layer:
             yield small.kernel(form, small.strip_counts(form, terms)[-1], 1, terms, "ByIds")
+            yield from [small_grouped.kernel(form, terms, gpu)] if small_grouped.serves(form) else []
         if not gpu.has_wgmma:
             yield from (_tile(form, tokens).kernel(form, terms, is_grouped=True) for tokens in _TILED)
             continue

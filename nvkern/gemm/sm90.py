@@ -23,6 +23,7 @@ from nvkern.gemm.tiling import (
     stage_bytes,
     stage_scale_bytes,
     step_k,
+    tail_config,
     tail_corner,
     trims,
     width_of,
@@ -35,8 +36,8 @@ from nvkern.runtime.sources import Variant, template, variant
 FILE = "gemm/wgmma.cu"
 BUFFER_BYTES = 16384
 _BARRIER_BYTES = 528  # as in gemm/sm90/pipeline.cuh
+_TRADE_BYTES = 4096  # as in gemm/sm90/epilogue_narrow.cuh
 _BAND_HEIGHT_LOG2 = 4  # in tiles
-_GROUP_BAND_LOG2 = 3
 _PREFETCH_STEPS = 3
 _EPILOGUES = {Kernel.PERSISTENT: "TmaEpilogue", Kernel.DIRECT: "DirectEpilogue", Kernel.SPLIT_K: "SplitKEpilogue"}
 
@@ -107,7 +108,7 @@ def _parts(p: Product, gpu: Gpu, t: Tiling, tail: Tiling | None) -> list[tuple[P
 
 def plan(p: Product, gpu: Gpu, t: Tiling, tail: Tiling | None = None) -> Plan:
     """With `tail`, the rows that would leave the last wave part empty get a launch of their own, with that tiling."""
-    config = t.config | {f"tail_{name}": value for name, value in (tail.config if tail else {}).items()}
+    config = t.config | tail_config(tail.config if tail else {})
     passes = Passes()
     for index, (part, tiling) in enumerate(_parts(passes.expand(p), gpu, t, tail)):
         # The product's earlier launches do not write B, and each lets the next start only once all kernels before it
@@ -123,7 +124,7 @@ def grouped_launch(p: Product, gpu: Gpu, t: Tiling, most_tiles: int) -> Launch:
     """A SPLIT_K tiling stands for the kernel with that ring and main loop, and NarrowEpilogue."""
     shape = Shape.of(p.format, t, t.tile_m, p.n)
     across = shape.down * shape.across
-    order = {"band_units": divisor(across << _GROUP_BAND_LOG2), "height_log2": _GROUP_BAND_LOG2, "units": across}
+    order = {"band_units": divisor(across), "units": across}
     launch = _launch(p, gpu, t, shape, b_is_ready=p.constant_b, is_independent=False)
     params = {**launch.params, "order": order, "groups": p.group_params, "prefetch": 0, "late_trigger": False}
     clusters = min(most_tiles * across, max(gpu.sms * t.blocks_per_sm // shape.cluster, 1))
@@ -154,6 +155,8 @@ def _launch(p: Product, gpu: Gpu, t: Tiling, shape: Shape, *, b_is_ready: bool, 
     params["stage_bytes"] = stage_bytes(p.format, t, shape)
     room, each_stage = shared_bytes - _BARRIER_BYTES, params["stage_bytes"] + stage_scale_bytes(kind, t.swap, shape)
     buffers = 0
+    if p.groups and p.gate and p.format.line_rows > 1 and t.kernel is Kernel.SPLIT_K:
+        room -= _TRADE_BYTES
     if t.kernel is Kernel.SPLIT_K:
         params["order"], buffers = _order(shape, 0), _sum_buffers(p, t, shape, is_uneven=longer_splits > 0)
         if t.planes > 1:

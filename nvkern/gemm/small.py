@@ -40,11 +40,14 @@ def _registers(form: Format, strips: int, groups: int) -> Registers:
     return Registers(units, False, 24 if form.record_bytes > 64 or (groups == 2 and is_heavy) else 32)
 
 
+def unit_k(form: Format) -> int:
+    return (256 if form.line_rows > 1 else 512) // (form.packing.bits if form.packing else BITS[form.b])
+
+
 def tile_k_and_warps(form: Format, strips: int, groups: int) -> tuple[int, int]:
     """How much of K a warp takes at a time, and the warps that fit an SM."""
     units, _, warps = _registers(form, strips, groups)
-    bits = form.packing.bits if form.packing else BITS[form.b]
-    return units * (256 if form.line_rows > 1 else 512) // bits, warps
+    return units * unit_k(form), warps
 
 
 def strip_counts(form: Format, terms: Terms) -> tuple[int, ...]:
@@ -76,33 +79,59 @@ class Small(NamedTuple):
     def launch(self, p: Product) -> Launch:
         groups, rows = 1 if p.groups else _groups(p), STRIP_ROWS * self.strips
         function = kernel(p.format, self.strips, groups, p.terms, "ByIds" if p.groups else "InOrder")
-        if p.format.packing and p.format.packing.scales_sums:
-            p = dataclasses.replace(p, scale_n=None)
-        params: dict[str, Any] = {
-            "a": p.a.params,
-            "b": p.b_params,
-            "epilogue": p.epilogue_params,
-            "groups": p.group_params,
-        }
-        params |= {"m": p.m, "n": p.n, "k": p.k, "early": WithPdl(p.constant_b), "prefetch": WithPdl(self.prefetch)}
         grid = (ceil_div(p.n, rows), p.m if p.groups else ceil_div(p.m, 8 * groups), self.splits)
+        params = params_of(p, self.prefetch)
         shared_bytes = self.warps * 8 * groups * (rows + 4) * 4
         return Launch(function, grid, 32 * self.warps, params, shared_bytes, (1, 1, self.splits))
+
+
+def can_load(p: Product | Problem, matrices: int = 1) -> bool:
+    """The kernel loads whole chunks, and finds a packed weight's records by 32-bit arithmetic."""
+    stride_bytes = matrices * ceil_div(p.n, STRIP_ROWS) * p.format.record_bytes
+    return not p.format.is_ragged(p.k) and (not p.format.record_bytes or (p.k <= 2**21 and stride_bytes < 2**31))
+
+
+def params_of(p: Product, prefetch: int = 0) -> dict[str, Any]:
+    if p.format.packing and p.format.packing.scales_sums:
+        p = dataclasses.replace(p, scale_n=None)
+    params = {"a": p.a.params, "b": p.b_params, "epilogue": p.epilogue_params, "groups": p.group_params}
+    return params | {"m": p.m, "n": p.n, "k": p.k, "early": WithPdl(p.constant_b), "prefetch": WithPdl(prefetch)}
 
 
 def _groups(p: Product | Problem) -> int:
     return 1 if p.m <= 8 else 2
 
 
-def filling_warps(blocks: int, warps_per_sm: int, k_tiles: int, gpu: Gpu) -> int:
-    """Those of a block, so that one wave fills each SM; or few, for several waves."""
+def filling_warps(blocks: int, warps_per_sm: int, k_tiles: int, gpu: Gpu, few: int = 4) -> int:
+    """Those of a block, so that one wave fills each SM; or `few`, for several waves."""
     warps = warps_per_sm // (blocks_per_sm := ceil_div(blocks, gpu.sms))
-    return min(warps if warps > 1 and 6 * warps * blocks_per_sm >= 5 * warps_per_sm else max(warps, 4), k_tiles)
+    return min(warps if warps > 1 and 6 * warps * blocks_per_sm >= 5 * warps_per_sm else max(warps, few), k_tiles)
 
 
 def evenness(blocks: int, gpu: Gpu) -> float:
     """An SM's mean number of blocks, over the most that one has."""
     return blocks / round_up(blocks, gpu.sms)
+
+
+def _warps_in_half(p: Problem, gpu: Gpu, k_tiles: int, splits: int) -> int:
+    """If half of each SM can decode few weights in two rounds, the next kernel gets the other half to start in.
+
+    Returns the warps of such a block of one strip, or else 0.
+    """
+    tiles = ceil_div(p.n, STRIP_ROWS)
+    half_sm_k_tiles = 16 // ceil_div(tiles * splits, gpu.sms) * splits if p.m <= 8 and tiles <= gpu.sms else 0
+    return ceil_div(k_tiles, ceil_div(k_tiles, half_sm_k_tiles) * splits) if k_tiles <= 2 * half_sm_k_tiles else 0
+
+
+def _overlapping(p: Problem, gpu: Gpu) -> list[Small]:
+    """For packed weights, pairs of such blocks, if the weights are too many for them to load in one round."""
+    tile_k, warps_per_sm = tile_k_and_warps(p.format, 1, 1)
+    k_tiles = ceil_div(p.k, tile_k)
+    warps = _warps_in_half(p, gpu, k_tiles, 2) if gpu.has_pdl and gpu.has_clusters and warps_per_sm == 32 else 0
+    if not 0 < 2 * warps < k_tiles:
+        return []
+    # With one block for each SM, two of them may share one. Just over half of its warps prevent that.
+    return [Small(20 if 2 * ceil_div(p.n, STRIP_ROWS) <= gpu.sms else warps, 2, 1)]
 
 
 def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
@@ -117,11 +146,9 @@ def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     # One wave that fills every SM spreads the blocks evenly. With room to spare, the next kernel's would crowd in.
     blocks_per_sm = ceil_div(tiles * splits, gpu.sms)
     warps = warps_per_sm // blocks_per_sm
-    # If half of each SM can decode the weights in two rounds, the next kernel gets the other half to start in.
-    half_sm_k_tiles = 16 // blocks_per_sm * splits if groups == 1 and tiles <= gpu.sms else 0
-    overlaps = p.format.is_microscaled and k_tiles <= 2 * half_sm_k_tiles
+    overlaps = p.format.is_microscaled and _warps_in_half(p, gpu, k_tiles, splits)
     if overlaps:
-        warps = ceil_div(k_tiles, ceil_div(k_tiles, half_sm_k_tiles) * splits)
+        warps = overlaps
     elif not is_plain:
         warps -= warps % 4  # the arithmetic counts, so an SM's four schedulers get equal shares
     elif blocks_per_sm > 4 and groups == 1:
@@ -129,7 +156,7 @@ def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     own_k_tiles = ceil_div(k_tiles, splits)
     warps = min(max(warps, 4), own_k_tiles, warps_per_sm)
     is_long = k_tiles > 4 * groups * warps * splits and not p.format.is_microscaled
-    default = Small(warps, splits, int(blocks_per_sm <= 4 and (is_long or overlaps or not p.constant_b)), strips)
+    default = Small(warps, splits, int(blocks_per_sm <= 4 and (is_long or overlaps > 0 or not p.constant_b)), strips)
 
     others = [default._replace(warps=count) for count in (4, 8, 16) if warps != count <= min(own_k_tiles, warps_per_sm)]
     if gpu.has_pdl:
@@ -140,20 +167,24 @@ def _by_rule(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
 
 
 def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
-    """For packed weights, where as many warps as fit are the best, and a prefetch gains nothing."""
+    """For packed weights, where as many warps as fit are the best."""
     tile_k, warps_per_sm = tile_k_and_warps(p.format, strips, _groups(p))
     tiles, k_tiles = ceil_div(p.n, STRIP_ROWS * strips) * ceil_div(p.m, 8 * _groups(p)), ceil_div(p.k, tile_k)
+    # A second strip only saves reading tokens, which beside 8-bit weights is not worth a split.
+    may_pair = strips == 1 or p.kind.terms.gated or (p.format.packing is not None and p.format.packing.bits == 4)
     return [
         Small(filling_warps(tiles * splits, warps_per_sm, ceil_div(k_tiles, splits), gpu), splits, 0, strips)
-        for splits in (1, 2)[: 1 + (gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1)]
+        for splits in (1, 2)[: 1 + (gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1 and may_pair)]
     ]
 
 
 def choices(p: Problem, gpu: Gpu) -> list[list[Small]]:
     """Lists of them. In each, the first is to be preferred, whatever their costs say."""
-    counts = () if p.format.is_ragged(p.k) else strip_counts(p.format, p.kind.terms)
+    counts = strip_counts(p.format, p.kind.terms) if can_load(p) else ()
     if p.format.packing:
-        return [[each] for strips in counts for each in _filling(p, gpu, strips)]
+        filling = [each for strips in counts for each in _filling(p, gpu, strips)]
+        first = _overlapping(p, gpu) if 1 in counts else []
+        return [first + filling] if first else [[each] for each in filling]
     return [_by_rule(p, gpu, strips) for strips in counts]
 
 
@@ -162,7 +193,7 @@ def named(p: Problem, gpu: Gpu, config: Mapping[str, Any]) -> Small | None:
     if len(config) != len(fields) + 1 or any(type(value) is not int for value in fields):
         return None
     t = Small(*fields)
-    if t.strips not in strip_counts(p.format, p.kind.terms) or p.m > MOST_TOKENS or p.format.is_ragged(p.k):
+    if t.strips not in strip_counts(p.format, p.kind.terms) or p.m > MOST_TOKENS or not can_load(p):
         return None
     tile_k, most_warps = tile_k_and_warps(p.format, t.strips, _groups(p))
     has_warps = 1 <= t.warps <= min(most_warps, ceil_div(p.k, tile_k))

@@ -5,6 +5,7 @@ one product, and a failure names the plan, the launch, and the rows and columns.
 `gemm_cases.check_every_plan`.
 """
 
+import functools
 import os
 from unittest import mock
 
@@ -19,6 +20,7 @@ from nvkern.runtime import compiler
 from nvkern.runtime.device import get_device
 from nvkern.runtime.parallel import compile_missing
 from tests.support import gemm_cases, moe_cases
+from tests.support.backends import bits
 from tests.support.forcing import NO_LAUNCH, forcing
 from tests.support.gemm_cases import doubles, runs
 from tests.support.guarded import GUARD_BYTES, Guarded, with_margins
@@ -27,6 +29,8 @@ from tests.support.moe_cases import KINDS
 SHAPES = {
     "one token": dict(tokens=1),
     "few slots on many experts": dict(tokens=5, experts=70, top_k=10, width=256, inner=96, routing="wrong"),
+    # Blocks of the kernel for sorted, small groups have several items, in tiles of both kinds.
+    "30 on wide experts": dict(tokens=30, experts=48, top_k=4, width=4128, inner=352, routing="skewed"),
     "21 skewed": dict(tokens=21, routing="skewed"),
     "85 with wrong ids": dict(tokens=85, routing="wrong"),
     "300 on many experts": dict(tokens=300, experts=40, top_k=2, width=512, inner=256),
@@ -49,9 +53,11 @@ def table_of(ends, tokens, grain):
     tiles, first = [], 0
     for group, end in enumerate(ends):
         units, count = ceil_div(end - first, grain), ceil_div(end - first, tokens)
-        for part in np.array_split(np.arange(units), count) if count else ():
+        bands = np.split(np.arange(count), range(8, count - 7, 8))
+        words = [place + 256 * len(band) for band in bands for place in range(len(band))]
+        for part, word in zip(np.array_split(np.arange(units), count) if count else (), words, strict=True):
             rows = min(len(part) * grain, end - first)
-            tiles.append([group, first, rows, 0])
+            tiles.append([group, first, rows, word])
             first += rows
     return [[len(tiles), 0, 0, 0], *tiles]
 
@@ -201,8 +207,22 @@ def test_grouped_with_wrong_offsets(gpu, offs):
 def test_the_model_of_the_table_deals_rows_evenly():
     assert table_of([0, 130, 131], 64, 8) == [
         [4, 0, 0, 0],
-        [1, 0, 48, 0],
-        [1, 48, 48, 0],
-        [1, 96, 34, 0],
-        [2, 130, 1, 0],
+        [1, 0, 48, 0x300],
+        [1, 48, 48, 0x301],
+        [1, 96, 34, 0x302],
+        [2, 130, 1, 0x100],
     ]
+    assert [tile[3] for tile in table_of([17], 1, 1)[1:]] == [*range(0x800, 0x808), *range(0x900, 0x909)]
+
+
+@pytest.mark.parametrize("tokens", [17, 20, 24, 40])
+def test_a_tokens_bits_do_not_depend_on_the_tile_that_the_sort_gives_it(gpu, tokens):
+    case = moe_cases.random_case("int4", tokens, experts=40, top_k=1, width=2048, inner=1024, dtype=gemm_cases.FP16)
+    call = case.bind(gpu)
+    x, weights = (gpu.get(call.keywords[name])[:1].repeat(tokens, 0) for name in ("x", "expert_weights"))
+    alike = {"x": x, "expert_weights": weights, "expert_ids": np.full((tokens, 1), 3, np.int32)}
+    run = functools.partial(call, addend=None, **{name: gpu.put(value) for name, value in alike.items()})
+    for plan in compiled_plans(run):
+        with forcing(plan):
+            result = bits(gpu.get(run()))
+        assert result.any() and (result == result[0]).all(), plan.config

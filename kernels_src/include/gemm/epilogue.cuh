@@ -15,7 +15,12 @@ struct Gate {
   float linear, cubic, shift, limit;
 };
 
+// Whether `activate` may be PLAIN, which gives the same bits in half the instructions. No shift is a shift of -0.
+DEVICE bool is_plain(const Gate& g) { return g.cubic == 0.f && g.shift == 0.f && g.limit > 0x1.FFFFFEp127f; }
+
+template <bool PLAIN = false>
 DEVICE float activate(const Gate& g, float gate, float up) {
+  if (PLAIN) return __fmul_rn(gate * rcp_approx(1.f + ex2_approx(gate * (-LOG2_E * g.linear))), up);
   gate = min_nan(gate, g.limit), up = max_nan(min_nan(up, g.limit), -g.limit);
   const float exponent = gate * fmaf(fminf(gate * gate, 1e30f), -LOG2_E * g.cubic, -LOG2_E * g.linear);
   return __fmul_rn(gate * rcp_approx(1.f + ex2_approx(exponent)), up + g.shift);
@@ -66,6 +71,10 @@ DEVICE float load_scale(const Vector& v, int i) { return v.data ? *reinterpret_c
 
 // log2 of the bytes of an addend's element, which is never FP8.
 DEVICE int size_log2(int type) { return type == FP32 ? 2 : 1; }
+
+DEVICE const u8* addend_at(const Epilogue& e, int m, int n) {
+  return e.addend + i64(m) * e.addend_stride + (i64(n) << size_log2(e.out_type));
+}
 
 // alpha * scale_m, split into `main` * `rest`, where `rest` is 1 unless the product is beyond fp32's range.
 // An output is (sum * rest) * (main * scale_n). The scales are multiplied first, so that a huge one and a tiny one

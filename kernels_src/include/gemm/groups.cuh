@@ -2,8 +2,8 @@
 #pragma once
 #include "gemm/epilogue.cuh"
 
-// Sorted rows come with a table of tiles. Its first entry counts them, and each other is (group, first row, rows, 0).
-// Few rows may instead come unsorted, with the id of each one's group.
+// Sorted rows come with a table of tiles. Its first entry counts them, and each other is (group, first row, rows,
+// band). Few rows may instead come unsorted, with the id of each one's group.
 struct Groups {
   const int4* tiles;
   const u8* ids;
@@ -14,6 +14,13 @@ struct Groups {
   i64 b_bytes, scales_bytes, scale_n_bytes, bias_bytes;  // from one weight's to the next's. Its records count as scales
   Divisor repeats;                                       // the rows of the output that a row of tokens serves
   int count, lines_apart, first_id, id_bytes;
+};
+
+// Adjacent tiles of one group, which go across the weight's rows together. A group of several tiles has no band of one.
+struct Band {
+  u32 place, height;  // a tile's in its band, and the band's tiles
+
+  DEVICE explicit Band(u32 word) : place(word & 255), height(word >> 8) {}
 };
 
 DEVICE Scales of_group(Scales scales, const Groups& groups, int group) {
@@ -32,6 +39,7 @@ DEVICE Matrix of_group(const Matrix& b, const Groups& groups, int group) {
 }
 
 DEVICE Epilogue of_group(Epilogue e, const Groups& groups, int group) {
-  e.scale_n.data += group * groups.scale_n_bytes, e.bias.data += group * groups.bias_bytes;
+  e.scale_n.data += group * groups.scale_n_bytes;
+  if (e.bias.data) e.bias.data += group * groups.bias_bytes;
   return e;
 }

@@ -4,8 +4,10 @@
 #include "base.cuh"
 
 constexpr int MAX_GROUPS = 1024;
+constexpr u32 BAND_TILES = 8;  // a group's last band also takes those that are left over
 
-// Entry 0 has the number of tiles. Entry 1 + i has tile i's group, its first row and its number of rows.
+// Entry 0 has the number of tiles. Entry 1 + i has tile i's group, its first row, its number of rows, and its Band
+// as gemm/groups.cuh reads it.
 struct Table {
   int4* entries;
   int tokens;  // the most rows of a tile
@@ -56,6 +58,8 @@ DEVICE void write_table(const Table& table, int end) {
     const u32 each = units / tiles, longer = units % tiles;
     const int first = first_rows[group] + (place * each + min(place, longer)) * table.grain;
     const int rows = (each + (place < longer)) * table.grain;
-    table.entries[1 + tile] = {group, first, min(rows, first_rows[group + 1] - first), 0};
+    const u32 last_top = max(tiles / BAND_TILES, 1) * BAND_TILES - BAND_TILES;
+    const u32 top = min(place - place % BAND_TILES, last_top), height = top == last_top ? tiles - top : BAND_TILES;
+    table.entries[1 + tile] = {group, first, min(rows, first_rows[group + 1] - first), int(place - top | height << 8)};
   }
 }

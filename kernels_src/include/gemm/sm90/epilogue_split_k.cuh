@@ -86,7 +86,7 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     if (const int n = tile.row + threadIdx.x % 8 * 16; e.addend && n < n_end()) {
 #pragma unroll 1
       for (int j = threadIdx.x / 8, m; (m = token(j / 2) + j % 2) < m_end(); j += CONSUMER_THREADS / 8) {
-        const u8* sector = e.addend + i64(m) * e.addend_stride + (i64(output_column<RUN>(n)) << size_log2(e.out_type));
+        const u8* sector = addend_at(e, m, output_column<RUN>(n));
         TO_L1 ? prefetch_l1(sector) : prefetch_l2(sector);
       }
     }

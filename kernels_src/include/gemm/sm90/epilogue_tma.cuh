@@ -270,7 +270,7 @@ struct TmaEpilogue : PlainEpilogue<C> {
 
   DEVICE void finish(Sums& sums, Cursor& cursor) {
     terms.apply(subtiles.e, sums);
-    if constexpr (C::GATED) activate_all(sums);
+    if constexpr (C::GATED) is_plain(subtiles.e.gate) ? activate_all<true>(sums) : activate_all<false>(sums);
     if (subtiles.e.out_type == USUAL_TYPE) {
       write_groups<USUAL_TYPE>(sums, cursor);
     } else {
@@ -289,12 +289,13 @@ struct TmaEpilogue : PlainEpilogue<C> {
   const u32 parity;
 
   // Leaves the results in the first half of the sums. A gate's up is 8 rows further with SWAP, and else 8 columns.
+  template <bool PLAIN>
   DEVICE void activate_all(Sums& sums) const {
     constexpr int APART = C::SWAP ? 2 : 4;
 #pragma unroll
     for (int i = 0; i < WIDTH / 2; ++i) {
       const int gate = i / APART * 2 * APART + i % APART;
-      sums[i] = activate(subtiles.e.gate, sums[gate], sums[gate + APART]);
+      sums[i] = activate<PLAIN>(subtiles.e.gate, sums[gate], sums[gate + APART]);
     }
   }
 

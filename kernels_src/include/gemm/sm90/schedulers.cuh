@@ -70,13 +70,14 @@ struct Persistent : OneWeight<C>, Pairs<true> {
   }
 };
 
-// The same for the tiles of tokens in the table of gemm/groups.cuh. Bands of those go across the weights' rows, where
-// `order.units` counts the units of one. A pair shares its tokens. Each entry is fetched a tile ahead of its use.
+// The same for the tiles of tokens in the table of gemm/groups.cuh. Bands of wide ones go across the weights' rows,
+// where `order.units` counts the units of one tile. A pair shares its tokens. Each entry is fetched a tile ahead of its
+// use.
 template <class C>
 struct Grouped : Pairs<(C::WIDTH > 64)> {
   using Base = Pairs<(C::WIDTH > 64)>;
   using Base::clusters, Base::first_unit, Base::is_paired;
-  static constexpr bool GROUPED = true;
+  static constexpr bool GROUPED = true, HAS_BANDS = C::WIDTH > 64;
   static constexpr int first_step = 0;
 
   int rank, steps, row, column, group;
@@ -91,6 +92,7 @@ struct Grouped : Pairs<(C::WIDTH > 64)> {
 
   DEVICE explicit Grouped(const Params& p) : rank(blockIdx.x & is_paired(p)), steps(p.steps), p(p) {
     tiles = p.groups.tiles[0].x;
+    band_word = band_of(first_unit(p));
     fetch(first_unit(p));
     next();
   }
@@ -116,16 +118,28 @@ struct Grouped : Pairs<(C::WIDTH > 64)> {
   const Params& p;
   int tokens;
   u32 tiles, unit, across;  // the last two, and `entry`, are of the next tile
+  u32 band_word;            // of the tile after that
   int4 entry;
 
+  // A band has the same units as its tiles would have one by one.
+  DEVICE u32 band_of(u32 index) const {
+    return HAS_BANDS && index < tiles * p.order.units ? p.groups.tiles[1 + index / p.order.band_units].w : 0;
+  }
+
   DEVICE void fetch(u32 index) {
-    const TileOrder& order = p.order;
     unit = index;
-    if (unit >= tiles * order.units) return;
-    const u32 band = unit / order.band_units, within = unit - band * order.band_units.value;
-    const u32 top = band << order.height_log2, height = min(tiles - top, 1u << order.height_log2);
-    across = height >> order.height_log2 ? within >> order.height_log2 : within / height;
-    entry = p.groups.tiles[1 + top + within - across * height];
+    if (unit >= tiles * p.order.units) return;
+    u32 tile = unit / p.order.band_units;
+    across = unit - tile * p.order.units;
+    if constexpr (HAS_BANDS) {
+      const Band band(band_word);
+      const u32 within = across + band.place * p.order.units;
+      // The tiles differ in width. If a block always had the same place, it would drift away from those that read the
+      // same weights.
+      across = within / band.height, tile += (within + across) % band.height - band.place;
+      band_word = band_of(unit + clusters(p));
+    }
+    entry = p.groups.tiles[1 + tile];
   }
 };
 

@@ -1,4 +1,4 @@
-// The parameters of gemm/small.cu, and the shape of a warp's K tile.
+// The parameters of gemm/small.cu and gemm/small_grouped.cu, and the shape of a warp's K tile.
 #pragma once
 #include "gemm/groups.cuh"
 #include "weights/traits.cuh"
@@ -7,6 +7,7 @@ struct Params {
   Matrix a, b;
   Epilogue epilogue;
   Groups groups;
+  Divisor across, blocks;  // with groups: the items of one tile, and the blocks that share all items
   int m, n, k;
   int early;     // whether each warp's first weights load before the PDL wait
   int prefetch;  // whether its next weights go to L2 before that wait, which is safe even if they still change
@@ -35,22 +36,20 @@ struct Tile {
   static_assert(!FP32_SCALES || K == Scale::BLOCK_K, "a K tile has one fp32 scale a row, which its first unit loads");
 };
 
-// Where a thread is along K. The warps of a block, or of a cluster along z, take the K tiles in turn.
+// Where a thread is along K. Its warp is at K tile `tile`, and moves by `stride` of them.
 template <class T>
 struct Position {
   const Params& p;
-  const u32 warp = (blockIdx.z * blockDim.x + threadIdx.x) / 32, warps = gridDim.z * blockDim.x / 32;
-  int k = warp * T::K + T::LANE_STEP * (threadIdx.x % 4);
+  int tile, stride;
+  int k = tile * T::K + T::LANE_STEP * (threadIdx.x % 4);
+  bool is_whole = false;  // whether the K tile is known to lie within K
 
-  // Moves to the warp's next K tile, and tells whether there is one.
-  DEVICE bool advance() {
-    k += warps * T::K;
-    return u32(k) / T::K * T::K < p.k;
-  }
+  DEVICE void advance() { tile += stride, k += stride * T::K; }
+  DEVICE bool has_tile() const { return u32(k) / T::K * T::K < p.k; }
 
   // What lies past K loads as zeros, with the last block's scale.
-  DEVICE bool is_within_k(int offset_k) const { return k < p.k - offset_k; }
-  DEVICE u32 clamped(int offset_k) const { return min(k + offset_k, p.k - 1); }
+  DEVICE bool is_within_k(int offset_k) const { return is_whole || k < p.k - offset_k; }
+  DEVICE u32 clamped(int offset_k) const { return is_whole ? k + offset_k : min(k + offset_k, p.k - 1); }
 
   DEVICE u32 load_scale(const Scales& scales, const u8* row, int offset_k) const {
     const int block = clamped(offset_k) / T::Scale::BLOCK_K;
@@ -58,6 +57,13 @@ struct Position {
     return row[scale_byte_offset(scales, block)];
   }
 };
+
+// Has an address worked out here, before a wait. The compiler would do that after it, at the first use.
+DEVICE void settle(const u8*& address) {
+  u64 global = __cvta_generic_to_global(address);
+  asm volatile("" : "+l"(global));
+  address = static_cast<const u8*>(__cvta_global_to_generic(global));
+}
 
 // One run of an operand that is not packed, as 16-bit pairs. FOLDED is for MXFP4.
 template <class Element, class Scale, bool FOLDED, int WORDS>

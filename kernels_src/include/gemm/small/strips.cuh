@@ -1,4 +1,4 @@
-// A thread's registers for one strip of weights in its warp's present K tile.
+// A thread's registers for the strips of weights in its warp's present K tile.
 #pragma once
 #include "gemm/small/tokens.cuh"
 
@@ -18,14 +18,14 @@ struct StripCodes {
     first_row = min(first, last / STRIP_ROWS * STRIP_ROWS), last_row = last;
 #pragma unroll
     for (int i = 0; i < T::LINES; ++i) {
-      lines[i] = p.b.data + (BY_ROWS ? row(i) : u32(first_row) / STRIP_ROWS) * p.b.stride + at.warp * T::BYTES +
+      lines[i] = p.b.data + (BY_ROWS ? row(i) : u32(first_row) / STRIP_ROWS) * p.b.stride + at.tile * T::BYTES +
                  (BY_ROWS ? 16 * t : chunk_offset(g, t));
     }
   }
 
   DEVICE void advance(const Position<T>& at) {
 #pragma unroll
-    for (const u8*& line : lines) line += at.warps * T::BYTES;
+    for (const u8*& line : lines) line += at.stride * T::BYTES;
   }
 
   // Prefetches one round of the block's weights, a K tile for each warp, into L2. A thread takes a 128-byte line.
@@ -124,19 +124,23 @@ struct PackedStrip : StripCodes<T> {
   using Base = StripCodes<T>;
   static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename T::A>;
 
-  const u8* records;  // the strip's first; or its cell, where that holds the scales
+  static constexpr int CELL_SCALE_BYTES = Base::BY_ROWS ? 0 : B::CELL_BYTES - 512;
+
+  const u8* records;  // the strip's first; or the thread's scales in its present cell, if they are there
   typename B::Scales scales[T::UNITS];
   Floats<2> inverses;
 
   DEVICE void start(const Params& p, const Position<T>& at, int first, int last) {
     Base::start(p, at, first, last);
     const u32 strip = u32(this->first_row) / STRIP_ROWS;
-    records = B::RECORD_BYTES ? p.b.records.data + i64(strip) * p.b.records.strip_bytes : p.b.data + strip * p.b.stride;
+    records = B::RECORD_BYTES ? p.b.records.data + i64(strip) * p.b.records.strip_bytes
+                              : p.b.data + strip * p.b.stride + at.tile * T::BYTES + 512 +
+                                    threadIdx.x % 32 / 4 * CELL_SCALE_BYTES / 8;
   }
 
-  DEVICE const u8* record(const Params& p, u32 k) const {
-    if (!B::RECORD_BYTES) return records + k / B::CELL_K * i64(B::CELL_BYTES);
-    return records + record_of<B>(p.b.records, k / 64) * p.b.records.stride;
+  DEVICE void advance(const Position<T>& at) {
+    Base::advance(at);
+    if (!B::RECORD_BYTES) records += at.stride * T::BYTES;
   }
 
   DEVICE void load_factors(const Params& p) {
@@ -145,13 +149,24 @@ struct PackedStrip : StripCodes<T> {
       inverses[i] = inverse_factor(p.b.records, this->row(i));
   }
 
+  // In 32 bits, which the host has seen to be enough.
+  static DEVICE u64 record_offset(const Records& all, u32 k) {
+    const u32 inverse = (all.steps.inverse >> 31) + 1;
+    return u64(B::RECORDS_SPAN_STEPS ? __umulhi(k / 32, inverse) : k / 64) * u32(all.stride);
+  }
+
   DEVICE void load(const Params& p, const Position<T>& at) {
 #pragma unroll
     for (int i = 0; i < T::LINES * T::UNITS; ++i) Base::load(at, i % T::UNITS, i / T::UNITS);
 #pragma unroll
     for (int unit = 0; unit < T::UNITS; ++unit) {
-      const u8* own = record(p, at.clamped(unit * T::UNIT_K));
-      scales[unit] = B::load_scales(p.b.records, RowPlaces<false>{own, own, threadIdx.x % 32 / 4});
+      const int offset_k = unit * T::UNIT_K;
+      if constexpr (B::RECORD_BYTES > 0) {
+        const u8* own = records + record_offset(p.b.records, at.clamped(offset_k));
+        scales[unit] = B::load_scales(p.b.records, RowPlaces<false>{own, own, threadIdx.x % 32 / 4});
+      } else if constexpr (CELL_SCALE_BYTES > 0) {
+        scales[unit] = {load_or_zeros<CELL_SCALE_BYTES / 8>(records + unit * T::UNIT_BYTES, at.is_within_k(offset_k))};
+      }
     }
   }
 
@@ -174,5 +189,51 @@ struct PackedStrip : StripCodes<T> {
         }
       }
     }
+  }
+};
+
+// All of a block's. With a gate there are two PARTS: the second half of the strips are the up rows of the first.
+template <class T, int PARTS>
+struct Strips {
+  using Strip = Choose<IS_PACKED<typename T::B>, PackedStrip<T>, RawStrip<T>>;
+  static constexpr float SUM_FACTOR = Strip::SUM_FACTOR;
+
+  Array<Strip, T::STRIPS> strips;
+
+  // At the output's column n0.
+  DEVICE void start(const Params& p, const Position<T>& at, int n0) {
+    constexpr int COLUMNS = T::N / PARTS;
+#pragma unroll
+    for (int i = 0; i < T::STRIPS; ++i) {
+      const int offset = STRIP_ROWS * i < COLUMNS ? 0 : p.epilogue.gate.up_row;
+      strips[i].start(p, at, offset + n0 + STRIP_ROWS * i % COLUMNS, offset + u32(p.n) / PARTS - 1);
+    }
+  }
+
+  DEVICE void advance(const Position<T>& at) {
+#pragma unroll
+    for (Strip& strip : strips) strip.advance(at);
+  }
+
+  DEVICE void prefetch(const Params& p, int round) {
+#pragma unroll
+    for (Strip& strip : strips) strip.prefetch(p, round);
+  }
+
+  DEVICE void load(const Params& p, const Position<T>& at) {
+#pragma unroll
+    for (Strip& strip : strips) strip.load(p, at);
+  }
+
+  DEVICE void load_factors(const Params& p) {
+#pragma unroll
+    for (int i = 0; i < T::STRIPS; ++i) {
+      if constexpr (IS_PACKED<typename T::B>) strips[i].load_factors(p);
+    }
+  }
+
+  DEVICE void multiply(const Params& p, Array<typename T::Sums, T::STRIPS>& sums, const Tokens<T>& tokens) const {
+#pragma unroll
+    for (int i = 0; i < T::STRIPS; ++i) strips[i].multiply(p, sums[i], tokens);
   }
 };

@@ -28,9 +28,23 @@ struct Tokens {
     }
   }
 
+  DEVICE void settle_addresses() {
+#pragma unroll
+    for (int j = 0; j < T::GROUPS; ++j) {
+      settle(rows[j]);
+      if (!SAME<typename T::Scale, NoScale>) settle(scale_rows[j][0]);
+      if (T::FP32_SCALES) settle(scale_rows[j][1]);
+    }
+  }
+
   DEVICE void advance(const Position<T>& at) {
 #pragma unroll
-    for (const u8*& row : rows) row += at.warps * (T::K * A::BITS / 8);
+    for (const u8*& row : rows) row += at.stride * (T::K * A::BITS / 8);
+  }
+
+  DEVICE void move(int along_k) {
+#pragma unroll
+    for (const u8*& row : rows) row += i64(along_k) * A::BITS / 8;
   }
 
   DEVICE void load(const Params& p, const Position<T>& at) {
