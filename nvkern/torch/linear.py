@@ -71,13 +71,20 @@ class Linear(PackedLayer, torch.nn.Linear):
         weight, bias = parameters.get("weight"), parameters.get("bias")
         if not isinstance(weight, PackedTensor) or not weight.options:
             self._refuse_to_run()
+        if torch.is_grad_enabled() and type(input) is not torch.fx.Proxy and wants_gradient(input, weight, bias):
+            with torch.no_grad():
+                result = Linear.forward(self, input)  # accelerate gives a layer a `forward` of its own
+            return _Differentiable.apply(result, input, weight, bias)
         if weight.is_joined and self._shared is not None and (result := self._shared.take(self, input)) is not None:
             return result
         if input.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
             input = half(input, "Linear")
-        if torch.is_grad_enabled() and type(input) is not torch.fx.Proxy and wants_gradient(input, weight, bias):
-            return _Differentiable.apply(input, weight, bias, self.fp8_activations)
-        return _own_product(input, weight, bias, self.fp8_activations)
+        if not weight.is_joined:
+            return product(input, weight, bias, self.fp8_activations)
+        form: Any = weight.form
+        start, stop = form.first_row, form.first_row + form.own.n
+        padded = None if bias is None else torch.nn.functional.pad(bias, (start, form.whole.n - stop))
+        return product(input, weight, padded, self.fp8_activations)[..., start:stop].contiguous()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._format_repr()}"
@@ -96,27 +103,18 @@ def product(
     return layer_call(LINEAR, (x, weight.packed, bias, None), (*weight.options, activation, is_rounded), limit)
 
 
-def _own_product(x: torch.Tensor, weight: PackedTensor, bias: torch.Tensor | None, may_round: bool) -> torch.Tensor:
-    if not weight.is_joined:
-        return product(x, weight, bias, may_round)
-    form: Any = weight.form
-    start, stop = form.first_row, form.first_row + form.own.n
-    padded = None if bias is None else torch.nn.functional.pad(bias, (start, form.whole.n - stop))
-    return product(x, weight, padded, may_round)[..., start:stop].clone(memory_format=torch.contiguous_format)
-
-
 class _Differentiable(torch.autograd.Function):
     """Lets gradients pass, so that adapters can be trained. The dense weight exists only during the backward step."""
 
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, weight: PackedTensor, bias: Any, may_round: bool) -> torch.Tensor:
+    def forward(ctx: Any, result: torch.Tensor, x: torch.Tensor, weight: PackedTensor, bias: Any) -> torch.Tensor:
         ctx.save_for_backward(weight)
-        return _own_product(x, weight, bias, may_round)
+        return result.clone()  # autograd would refuse writes to a view
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple:
-        (weight,), (of_x, of_weight, of_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (weight,), (_, of_x, of_weight, of_bias) = ctx.saved_tensors, ctx.needs_input_grad
         if of_weight:
             refuse("a gradient")
         sums = gradient.reshape(-1, gradient.shape[-1]).sum(0, dtype=torch.float32) if of_bias else None
-        return gradient @ weight.to(gradient.dtype) if of_x else None, None, sums, None
+        return None, gradient @ weight.to(gradient.dtype) if of_x else None, None, sums

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from nvkern.gemm.product import ACTIVATIONS
+from nvkern.ops.moe.route import MAX_TOP_K
 from nvkern.torch.experts import gated
 from nvkern.torch.layer import PackedLayer
+
+_TOP_K_NAMES = "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"  # in configs
 
 
 class Gate(NamedTuple):
@@ -72,6 +75,9 @@ def experts_form(module: torch.nn.Module) -> ExpertsForm | str:
         return "its experts have no gate"
     if getattr(module, "has_post_expert_norm", False):
         return "it normalises each expert's result"
+    top_ks = [getattr(module.config, name, None) for name in _TOP_K_NAMES]
+    if any(isinstance(each, int) and each > MAX_TOP_K for each in top_ks):
+        return f"a token has more than {MAX_TOP_K} experts"
     own = {"gate_up_proj", "down_proj", *["gate_up_proj_bias", "down_proj_bias"] * module.has_bias}
     tensors = (*module.named_parameters(), *module.named_buffers())
     if others := [name for name, _ in tensors if name not in own]:

@@ -68,7 +68,7 @@ def _calls(module: Any, parent: torch.nn.Module) -> Calls:
     elif isinstance(module, Experts):
         # Its plans depend on how many experts a token has, which only the modules around it know.
         holders = parent, *parent.children()
-        top_ks = {getattr(each, "top_k", 0) for each in holders} & set(range(1, MAX_TOP_K + 1))
+        top_ks = {each.top_k for each in holders if getattr(each, "top_k", 0) in range(1, MAX_TOP_K + 1)}
         for top_k in top_ks or _USUAL_TOP_KS:
             yield from _expert_calls(module, top_k)
     elif isinstance(module, Router):

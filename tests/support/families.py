@@ -24,7 +24,6 @@ NOT_BUILT = [
     "gemma3n",
     "gemma4_assistant",
     "gemma4_unified_assistant",
-    "kolibri1_1",
     "musicgen",
     "musicgen_melody",
     "xlnet",

@@ -56,6 +56,7 @@ def test_a_filter_is_always_shown_a_linear_layer():
         ("llama4_text", {}, "experts: Llama4TextExperts has a forward of its own"),
         ("mixtral", {"hidden_act": "gelu"}, "experts: its activation is none of swiglu"),
         ("mixtral", {"intermediate_size": 48}, "experts: intermediate_size is 48; use a multiple of 32"),
+        ("mixtral", {"num_local_experts": 20, "num_experts_per_tok": 17}, "a token has more than 16 experts"),
         ("deepseek_v4", {}, "o_a_proj: it is a DeepseekV4GroupedLinear, not a plain nn.Linear"),
     ],
 )

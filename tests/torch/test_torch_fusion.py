@@ -134,6 +134,13 @@ def test_a_deleted_model_is_freed_at_once():
         gc.enable()
 
 
+def test_joined_layers_stay_one_launch_where_gradients_pass():
+    (model, apart), x = fused_and_not(Attention()), rows().requires_grad_()
+    with torch.enable_grad():
+        assert launches(model, x) == {"linear": 1}
+        assert torch.equal(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, apart)))
+
+
 def test_a_layer_called_alone_never_gets_an_old_result():
     (model, apart), x = fused_and_not(Attention()), rows()
     model.q(x)
