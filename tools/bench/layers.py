@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 MOST_TOKENS = 8192
 SHARDS = (1, 2, 4, 8)
-TUNING_SEED, PUBLISHED_SEED = 1, 8
+TUNING_SEED, PUBLISHED_SEED = 1, 9
 
 
 class Model(NamedTuple):
