@@ -12,7 +12,7 @@ from nvkern.torch.checkpoints import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, ORDER, SUFFIXES, Entries, fault_of, misfit, on_meta, plain_of
 from nvkern.torch.offload import PackingMap
 from nvkern.torch.packed_tensor import PackedTensor, fence, refuse
-from nvkern.torch.rounding import may_round
+from nvkern.torch.rounding import is_exporting, may_round
 from nvkern.weights.packed import PackedWeight
 
 
@@ -251,7 +251,7 @@ def half(x: torch.Tensor, layer: str) -> torch.Tensor:
 
 
 def wants_gradient(*tensors: torch.Tensor | None) -> bool:
-    """Under torch.func's transforms the answer is no, so that the op gets to refuse them by name."""
-    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    """An exported program is for inference, and torch.func's transforms are left for the op to refuse by name."""
+    if not torch.is_grad_enabled() or is_exporting() or torch._C._are_functorch_transforms_active():
         return False
     return any(each is not None and each.requires_grad for each in tensors)

@@ -10,6 +10,10 @@ from nvkern.weights.description import Description
 FEWEST_TOKENS, FEWEST_TOKENS_AN_EXPERT = 64, 32
 
 
+def is_exporting() -> bool:
+    return torch.compiler._is_exporting_flag  # torch 2.11's own function says yes under torch.compile too
+
+
 def may_round(weight: Description) -> bool:
     return weight.kind.takes_fp8_tokens and not (weight.has_order and weight.kind.has_blocks)
 
@@ -21,6 +25,5 @@ def rounding_pays(device: torch.device) -> bool:
 
 def rounds(rows: int, fewest: int, device: torch.device) -> bool:
     """An exported program cannot branch on its tokens, so it rounds unless it knows that they are few."""
-    is_exporting = torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under torch.compile too
-    many = not statically_known_true(rows < fewest) if is_exporting else guard_or_true(rows >= fewest)
+    many = not statically_known_true(rows < fewest) if is_exporting() else guard_or_true(rows >= fewest)
     return many and rounding_pays(device)

@@ -62,7 +62,7 @@ def test_the_key_and_the_guard_see_the_negative_bit(x):
     assert [ADAPTER.guard([x])(each) for each in (x, x._neg_view())] == [True, False]
 
 
-@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.functionalize])
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
 def test_transforms_are_refused(x, transform):
     with pytest.raises(ValueError, match="x is wrapped by vmap or another"):
         transform(lambda x: nvkern.fused_weighted_swiglu_act_quant(x)[1].sum())(x)

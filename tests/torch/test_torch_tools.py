@@ -155,9 +155,11 @@ def test_a_traced_model_follows_its_input(trace):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_fused_model_is_saved_and_serves_any_token_count(strict):
-    layer = convert(tiny("qwen2_moe"), format="fp8_row").model.layers[0].mlp.requires_grad_(False)
+    layer = convert(tiny("qwen2_moe"), format="fp8_row").model.layers[0].mlp
     shapes, file, x = ({1: torch.export.Dim("tokens", min=2)},), io.BytesIO(), rows(9)[None]
-    torch.export.save(torch.export.export(layer, (rows()[None],), dynamic_shapes=shapes, strict=strict), file)
+    torch.export.save(
+        torch.export.export(layer, (rows()[None].requires_grad_(),), dynamic_shapes=shapes, strict=strict), file
+    )
     assert torch.equal(torch.export.load(io.BytesIO(file.getvalue())).module()(x), layer(x))
 
 

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from nvkern.torch.layer import wants_gradient
+
 
 class Fused(torch.nn.Module):
     """A subclass's `forward` falls back on `super().forward`, which is the module's own."""
@@ -64,10 +66,7 @@ def stand_in(module: torch.nn.Module, **tensors: torch.Tensor) -> Any:
 
 def is_plain(*tensors: Any) -> bool:
     """Whether an op can take them as they are, with no gradient to pass on and no autocast to obey."""
-    for each in tensors:
-        if each is not None and (each.is_meta or (each.requires_grad and torch.is_grad_enabled())):
-            return False
-    return not torch._C._is_any_autocast_enabled()
+    return not (wants_gradient(*tensors) or torch._C._is_any_autocast_enabled() or tensors[0].is_meta)
 
 
 def is_of_transformers(module: torch.nn.Module) -> bool:
