@@ -59,6 +59,8 @@ def ragged_calls():
         whole = {"group_size": columns} if format != "fp8_row" else {}
         calls.append(op_calls.quantize(format, (12, columns), gemm_cases.FP32, by_columns=True, **whole))
     calls.append(op_calls.quantize("fp8_tensor", (72, 250), by_columns=True, align_rows=True, **op_calls.DELAYED))
+    given = op_calls.DELAYED["scale"]
+    calls += [op_calls.quantize("nvfp4", (72, 250), by_columns=each, scale=given) for each in (False, True)]
     for index, (name, m) in enumerate(itertools.product(gemm_cases.FORMATS, GEMM_ROWS)):
         layout = "dense" if m == GEMM_ROWS[-1] else ("odd", "dense", "padded")[index // len(GEMM_ROWS) % 3]
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))

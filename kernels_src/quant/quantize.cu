@@ -12,65 +12,79 @@ DEVICE Input<COUNT> wait_for_input(const Params& p, const Array<Span, COUNT>& sp
   return input;
 }
 
-// 32 registers let an SM hold all of its threads. The compiler finds that by itself for the MX formats.
-template <class Quantizer>
-constexpr int BLOCKS_PER_SM = 0;  // as it likes
+// The compiler would take a few more than these, and an SM would then hold fewer blocks.
+template <class Quantizer, int ROWS>
+constexpr int REGISTERS = ROWS == 1 ? 40 : 64;
 template <class Order>
-constexpr int BLOCKS_PER_SM<Fp8Block<Order>> = NVKERN_LEVEL == 90 ? 4 : 0;
+constexpr int REGISTERS<Fp8Block<Order>, 1> = NVKERN_LEVEL == 90 ? 32 : 40;
+template <class Element>
+constexpr int REGISTERS<Mx<Element>, 1> = 32;
+template <>
+constexpr int REGISTERS<FromAmax<Nvfp4>, 2> = NVKERN_LEVEL == 90 ? 56 : 64;
 
 template <class Quantizer, int ROWS>
-__global__ void __launch_bounds__(512, BLOCKS_PER_SM<Quantizer>) quantize_blocks(const __grid_constant__ Params p) {
-  const auto spans = own_spans<SPAN, ROWS>(p.problem);
+__global__ void __maxnreg__((REGISTERS<Quantizer, ROWS>)) quantize_blocks(const __grid_constant__ Params p) {
+  const auto spans = pinned(own_spans<SPAN, ROWS>(p.problem));
   const auto input = wait_for_input(p, spans);
-  const auto values = load_values<SPAN>(input);
-  quantize_spans(Quantizer(p), p, spans, values);
+  const Quantizer quantizer(p);
+  quantize_spans(quantizer, p, spans, load_values<SPAN>(input));
 }
 
-// One thread block for each row, or each group of more than 128 values. What the registers cannot hold is read twice:
-// for the scale, and to quantise.
+// One thread block for each row, or each group of more than 128 values; a stack is one tall matrix. What the registers
+// cannot hold is read twice: for the scale, and to quantise.
 // 64 registers allow a block of 1024 threads, and 56 leave an SM room for four more warps.
 template <class Rule, int SPANS>
 __global__ void __maxnreg__(Rule::WHOLE_ROW ? 56 : 64) quantize_rows(const __grid_constant__ Params p) {
   const u32 row = Rule::WHOLE_ROW ? blockIdx.x : blockIdx.x / p.groups;
   const u32 group = Rule::WHOLE_ROW ? 0 : blockIdx.x % p.groups, start = group * p.group_size;
-  const u32 step = blockDim.x * SPAN, first = start + threadIdx.x * SPAN, rest = first + SPANS * step;
-  Problem problem = p.problem;  // its rows end where the group does
-  if constexpr (!Rule::WHOLE_ROW) problem.columns = min(u32(problem.columns), start + p.group_size);
+  const u32 step = blockDim.x * SPAN, first = pinned(start + threadIdx.x * SPAN);
+  const u32 rest = pinned(first + SPANS * step);
+  const u32 end = Rule::WHOLE_ROW ? p.problem.columns : min(u32(p.problem.columns), start + p.group_size);
+  const auto span_from = [&](u32 column) { return Span{row, column, int(end - column)}; };
   Array<Span, SPANS> spans;
 #pragma unroll
-  for (int i = 0; i < SPANS; ++i) spans[i] = span_at(problem, row, first + i * step);
+  for (int i = 0; i < SPANS; ++i) spans[i] = span_from(first + i * step);
   const auto load_at = [&](u32 column) {
-    return load_values<SPAN>(locate<1>(p.x, {span_at(problem, row, column)}, problem.aligned))[0];
+    return load_values<SPAN>(locate<1>(p.x, {span_from(column)}, p.problem.aligned))[0];
   };
   const auto input = wait_for_input(p, spans);
 
   Reach<Rule::TWO_SIDES> reach;
 #pragma unroll 1
-  for (u32 column = rest; column < problem.columns; column += step) reach.include(load_at(column));
+  for (u32 column = rest; column < end; column += step) reach.include(load_at(column));
   const auto values = load_values<SPAN>(input);
 #pragma unroll
   for (int i = 0; i < SPANS; ++i) reach.include(values[i]);
   reach.include_thread_block();
   const Rule rule(p, reach);
+  if (first == start) rule.store_scales(p, row, group);
 
 #pragma unroll
   for (int i = 0; i < SPANS; ++i) rule.quantize(p, spans[i], values[i]);
 #pragma unroll 1
-  for (u32 column = rest; column < problem.columns; column += step) {
-    rule.quantize(p, span_at(problem, row, column), load_at(column));
-  }
-  if (threadIdx.x == 0) rule.store_scales(p, spans[0].row, group);
+  for (u32 column = rest; column < end; column += step) rule.quantize(p, span_from(column), load_at(column));
 }
 
-// One scale, and one thread block, for each tile of 128 x 128.
+// One scale, and one thread block, for each tile of 128 x 128. The grid's x runs through a whole stack. With a y, the
+// compiler would read it and the rows again between the barrier and the stores.
 template <int THREADS>
 __global__ void __launch_bounds__(THREADS, 2) quantize_tiles(const __grid_constant__ Params p) {
   constexpr int LANES = SEGMENT / SPAN, ROWS = 128 * LANES / THREADS;
   const u32 down = blockIdx.x / p.problem.segments, across = blockIdx.x % p.problem.segments;
-  const auto spans = stacked_spans<ROWS>(p.problem, down * 128 + threadIdx.x / LANES * ROWS,
-                                         across * SEGMENT + threadIdx.x % LANES * SPAN);
-  const auto input = wait_for_input(p, spans);
-  quantize_spans(Fp8Tile(p), p, spans, load_values<SPAN>(input));
+  const u32 column = across * SEGMENT + threadIdx.x % LANES * SPAN, height = ceil_div(u32(p.problem.rows), 128);
+  u32 top = down * 128, bottom = p.problem.rows;
+  if (down >= height) {
+    const u32 matrix = down / height;
+    top = matrix * bottom + (down - matrix * height) * 128, bottom *= matrix + 1;
+  }
+  Array<Span, ROWS> spans;
+#pragma unroll
+  for (int i = 0; i < ROWS; ++i) {
+    const u32 row = top + threadIdx.x / LANES * ROWS + i;
+    spans[i] = {row, column, row < bottom ? int(p.problem.columns - column) : 0};
+  }
+  const float multiplier = quantize_tile(p, spans, load_values<SPAN>(wait_for_input(p, spans)));
+  if (threadIdx.x == 0) store_scale(p.scale, down, across, __frcp_rn(multiplier));
 }
 
 // Each thread block writes the amax of the finite values in its chunks of x. The chunks are taken last to first: the

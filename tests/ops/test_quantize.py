@@ -400,7 +400,7 @@ def test_a_stack_has_legal_plans_and_can_take_other_token_counts(format, swizzle
         for plan in op.choose(arguments, gpu):
             for launch in plan.launches:
                 check_launch(launch, gpu, op, arguments, plan.scratch)
-                assert launch.grid[1] == 3
+                assert launch.grid[1] == 3 or launch.grid == (arguments.scale.size, 1, 1)
         assert check(resized(signature, 77)).outputs[0].shape[0] == 77
 
 

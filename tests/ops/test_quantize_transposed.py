@@ -66,7 +66,7 @@ def test_a_rows_maximum_is_found_in_any_block_and_round(gpu, columns):
     check_bytes(gpu, by_columns(x), "fp8_row")
 
 
-@pytest.mark.parametrize("format", ["fp8_row", "fp8_128x128", "fp8_tensor"])
+@pytest.mark.parametrize("format", ["fp8_row", "fp8_128x128", "fp8_tensor", "mxfp8"])
 def test_every_plan_gives_the_same_bytes(gpu, format):
     x = by_columns(varied((40, 4400)))
     expected = flat(quantize(x.copy(), format))

@@ -24,12 +24,25 @@ struct Params {
   int padded_rows;     // of swizzled scales
   int partial_count;   // of each matrix
   float* partials;
-  const float* given_scale;  // one for each matrix, in place of the scale from its amax; or null
+  const float* given_scale;  // one for each matrix
   int group_size, groups;    // where a row has scales of its own: the most values that share one, and their number
-  int band_log2, ranks_log2, rank_tiles, slots;  // as quant/transposed.cu explains
-  Target global_scale;                           // a row for each matrix
+  int band_log2, ranks_log2, rank_tiles, slots, ahead;  // as quant/transposed.cu explains
+  Target global_scale;                                  // a row for each matrix
   Target zero_point;
 };
+
+// The same value, from a shuffle, so that it stays in a register. The compiler would work an index out again just
+// before a store, from special registers and constants, whose reads then queue behind other warps' loads and stores.
+DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
+
+// For spans of adjacent rows.
+template <int COUNT>
+DEVICE Array<Span, COUNT> pinned(Array<Span, COUNT> spans) {
+  const u32 row = COUNT > 1 ? pinned(spans[0].row) : spans[0].row;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) spans[i].row = row + i;
+  return spans;
+}
 
 template <int BITS, int WORDS>
 DEVICE void store_data(const Params& p, const Span& span, const Words<WORDS>& codes) {
@@ -114,49 +127,53 @@ DEVICE float cta_amax(float amax) {
 
 DEVICE float* own_partials(const Params& p) { return p.partials + blockIdx.y * p.partial_count; }
 
-DEVICE float tensor_amax(const Params& p) {
-  float amax = 0.f;
-#pragma unroll
-  for (int first = 0; first < MAX_PARTIALS; first += 32) {
-    amax = fmaxf(amax, own_partials(p)[min(first + int(threadIdx.x % 32), p.partial_count - 1)]);
-  }
-  return lanes_amax<32>(amax);
-}
-
-DEVICE void store_global_scale(const Params& p, float scale) {
-  if ((blockIdx.x | blockIdx.z | threadIdx.x) == 0) store_scale(p.global_scale, blockIdx.y, 0, scale);
-}
+DEVICE bool is_first_thread() { return blockIdx.x == 0 && threadIdx.x == 0 && blockIdx.z == 0; }
 
 // A caller's scale cannot be checked on the host. One that is negative, or beyond `most`, shows as NaN.
-DEVICE float given_scale(const Params& p, float least, float most) {
-  const float scale = p.given_scale[blockIdx.y];
+DEVICE float usable(float scale, float least, float most) {
   return scale >= 0.f && scale <= most ? fmaxf(scale, least) : __uint_as_float(NAN_BITS);
 }
 
-// The quantisers of blocks, one a format. A thread constructs one, and then calls `quantize` on each of its spans. Both
+// The quantisers of blocks. A thread constructs one before its values have come, and ends with `quantize_spans`. Both
 // may shuffle, so whole warps call them.
-struct Fp8Tensor {
-  float multiplier;
 
-  DEVICE Fp8Tensor(const Params& p) {
-    if (p.given_scale) {
-      const float scale = given_scale(p, 0x1p-126f, LARGEST_FLOAT);
-      multiplier = __frcp_rn(scale);
-      store_global_scale(p, scale);
-    } else {
-      multiplier = Fp8::multiplier(p, tensor_amax(p));
-      store_global_scale(p, __frcp_rn(multiplier));
+// For a Rule that has a scale for the whole tensor, these only start to load what it comes from.
+template <class Rule>
+struct FromAmax {
+  Floats<MAX_PARTIALS / 32> partials;
+
+  DEVICE FromAmax(const Params& p) {
+#pragma unroll
+    for (int i = 0; i < MAX_PARTIALS / 32; ++i) {
+      partials[i] = own_partials(p)[min(32 * i + int(threadIdx.x % 32), p.partial_count - 1)];
     }
+  }
+};
+
+// If there are `partials`, each thread block leaves its amax in them.
+template <class Rule>
+struct FromScale {
+  float scale;
+
+  DEVICE FromScale(const Params& p) : scale(p.given_scale[blockIdx.y]) {}
+};
+
+struct Fp8Tensor {
+  float scale, multiplier;
+
+  static DEVICE Fp8Tensor from_amax(const Params& p, float amax) {
+    const float multiplier = Fp8::multiplier(p, amax);
+    return {__frcp_rn(multiplier), multiplier};
+  }
+
+  static DEVICE Fp8Tensor from_scale(float given) {
+    const float scale = usable(given, 0x1p-126f, LARGEST_FLOAT);
+    return {scale, __frcp_rn(scale)};
   }
 
   DEVICE void quantize(const Params& p, const Span& span, const Values& values) const {
     Fp8::store(p, span, times(infinities_to_nan(values), multiplier));
   }
-};
-
-// For a given scale. Each thread block also leaves its amax in `partials`.
-struct Fp8TensorWithAmax : Fp8Tensor {
-  using Fp8Tensor::Fp8Tensor;
 };
 
 struct Fp8Tile {
@@ -197,23 +214,24 @@ struct Mx {
 };
 
 struct Nvfp4 {
-  float global;
+  // It keeps the remainders in `quantize` from underflow, and gives a tensor of zeros a usable scale.
+  static constexpr float LEAST = 0x1p-90f;
+  float scale;
+  bool may_overflow;  // whether a quotient may
 
-  // The lower bound keeps the remainders in `quantize` from underflow, and gives a tensor of zeros a usable scale. No
-  // amax gives a scale above the upper one, up to which a step has a normal inverse.
-  DEVICE Nvfp4(const Params& p) {
-    constexpr float LEAST = 0x1p-90f;
-    global = p.given_scale ? given_scale(p, LEAST, 0x1p117f)
-                           : fmaxf(__fdiv_rn(tensor_amax(p), E2m1::LARGEST * E4m3::LARGEST), LEAST);
-    store_global_scale(p, global);
+  static DEVICE Nvfp4 from_amax(const Params&, float amax) {
+    return {fmaxf(__fdiv_rn(amax, E2m1::LARGEST * E4m3::LARGEST), LEAST), false};
   }
+
+  // No amax gives a scale above this bound, up to which a step has a normal inverse.
+  static DEVICE Nvfp4 from_scale(float given) { return {usable(given, LEAST, 0x1p117f), true}; }
 
   DEVICE void quantize(const Params& p, const Span& span, Values values) const {
     const float amax = infinity_to_nan(amax_of(values));
-    const float unit = __fmul_rn(E2m1::LARGEST, global);
+    const float unit = __fmul_rn(E2m1::LARGEST, scale);
     const u32 code = E4m3::pack(max_nan(__fdiv_rn(amax == 0.f ? unit : amax, unit), 0x1p-9f), 0.f);
-    const float step = __fmul_rn(Fp16::unpack(E4m3::to_fp16(code)).x, global), inverse = __frcp_rn(step);
-    if (p.given_scale) {  // it may be so small that a quotient would overflow
+    const float step = __fmul_rn(Fp16::unpack(E4m3::to_fp16(code)).x, scale), inverse = __frcp_rn(step);
+    if (may_overflow) {
 #pragma unroll
       for (float& value : values) value = min_nan(max_nan(value, -8.f * step), 8.f * step);
     }
@@ -335,7 +353,7 @@ struct ShortGroups {
   }
 };
 
-// How a kernel ends: with a quantiser that takes one span at a time, or one of the two that need the thread block.
+// Most quantisers take one span at a time.
 template <class Quantizer, int COUNT>
 DEVICE void quantize_spans(const Quantizer& quantizer, const Params& p, const Array<Span, COUNT>& spans,
                            const Array<Values, COUNT>& values) {
@@ -343,22 +361,41 @@ DEVICE void quantize_spans(const Quantizer& quantizer, const Params& p, const Ar
   for (int i = 0; i < COUNT; ++i) quantizer.quantize(p, spans[i], values[i]);
 }
 
-template <int COUNT>
-DEVICE void quantize_spans(const Fp8TensorWithAmax& quantizer, const Params& p, const Array<Span, COUNT>& spans,
+template <class Rule, int COUNT>
+DEVICE void quantize_spans(const FromAmax<Rule>& from, const Params& p, const Array<Span, COUNT>& spans,
                            const Array<Values, COUNT>& values) {
-  float amax = finite_amax(values);
-  quantize_spans<Fp8Tensor>(quantizer, p, spans, values);
+  const Rule rule = Rule::from_amax(p, lanes_amax<32>(amax_of(from.partials)));
+  if (is_first_thread()) store_scale(p.global_scale, blockIdx.y, 0, rule.scale);
+  quantize_spans(rule, p, spans, values);
+}
+
+template <class Rule, int COUNT>
+DEVICE void quantize_spans(const FromScale<Rule>& from, const Params& p, const Array<Span, COUNT>& spans,
+                           const Array<Values, COUNT>& values) {
+  const Rule rule = Rule::from_scale(from.scale);
+  if (is_first_thread()) store_scale(p.global_scale, blockIdx.y, 0, rule.scale);
+  const bool leaves_amax = SAME<Rule, Fp8Tensor> && p.partials;
+  float amax = leaves_amax ? finite_amax(values) : 0.f;
+  quantize_spans(rule, p, spans, values);
+  if (!leaves_amax) return;
   amax = cta_amax(amax);
   if (threadIdx.x == 0) own_partials(p)[blockIdx.z * gridDim.x + blockIdx.x] = amax;
 }
 
-// The thread block has a tile of 128 x 128, and thread 0 its first span.
+// For a thread block that has a tile of 128 x 128. Returns the multiplier.
 template <int COUNT>
-DEVICE void quantize_spans(Fp8Tile, const Params& p, const Array<Span, COUNT>& spans,
-                           const Array<Values, COUNT>& values) {
+DEVICE float quantize_tile(const Params& p, const Array<Span, COUNT>& spans, const Array<Values, COUNT>& values) {
   const float multiplier = Fp8::multiplier(p, cta_amax(finite_amax(values)));
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) Fp8::store(p, spans[i], times(infinities_to_nan(values[i]), multiplier));
+  return multiplier;
+}
+
+// Thread 0 has the tile's first span.
+template <int COUNT>
+DEVICE void quantize_spans(Fp8Tile, const Params& p, const Array<Span, COUNT>& spans,
+                           const Array<Values, COUNT>& values) {
+  const float multiplier = quantize_tile(p, spans, values);
   if (threadIdx.x != 0 || spans[0].count <= 0) return;
   const u32 down = blockIdx.y * ceil_div(u32(p.problem.rows), 128) + (spans[0].row - first_row(p.problem)) / 128;
   store_scale(p.scale, down, spans[0].column / SEGMENT, __frcp_rn(multiplier));

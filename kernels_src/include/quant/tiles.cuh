@@ -7,28 +7,6 @@
 
 constexpr int LANES = SEGMENT / SPAN;
 
-// What a copy asks of L2: nothing, to fetch the 256 bytes around it, or to drop the data first.
-enum Fetch { USUAL, WIDE, ONCE };
-
-template <Fetch FETCH>
-DEVICE void cp_async_16_or_zeros(u32 destination, const void* source, bool valid) {
-  if constexpr (FETCH == WIDE) {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }"
-                 :
-                 : "r"(destination), "l"(source), "r"(int(valid))
-                 : "memory");
-  } else if constexpr (FETCH == ONCE) {
-    asm volatile(
-        "{ .reg .pred p; .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; setp.eq.b32 p, %2, 0;"
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, policy; }"
-        :
-        : "r"(destination), "l"(source), "r"(int(valid))
-        : "memory");
-  } else {
-    cp_async_16_or_zeros(destination, source, valid);
-  }
-}
-
 template <class Half, int N>
 DEVICE Array<Floats<N>, 2> unpack_rows(const Words<N>& pairs) {
   Array<Floats<N>, 2> rows;
@@ -42,7 +20,7 @@ DEVICE Array<Floats<N>, 2> unpack_rows(const Words<N>& pairs) {
 
 // A member's view of the tiles of one strip, which are those with the same rows. A tile of 16-bit values is one panel,
 // and a tile of fp32 values two, each with half of the rows.
-template <int ROWS, Fetch FETCH>
+template <int ROWS>
 struct Strip {
   static constexpr int TEAM = 4 * ROWS, COLUMN_BYTES = 2 * ROWS, PANEL_BYTES = SEGMENT * COLUMN_BYTES;
   static constexpr int CHUNKS = COLUMN_BYTES / 16, PASS_COLUMNS = TEAM / CHUNKS;
@@ -77,6 +55,7 @@ struct Strip {
     if (p.x.type == SOURCE_FP32) {
       copy_panel(tile + PANEL_BYTES, from + COLUMN_BYTES, bytes_left - COLUMN_BYTES, columns_left(segment));
     }
+    cp_async_commit();
   }
 
   DEVICE Array<Span, 2> spans(u32 segment) const {
@@ -123,7 +102,7 @@ struct Strip {
     if (__builtin_expect(p.problem.aligned && (bytes >= 16 || bytes <= 0), true)) {
 #pragma unroll
       for (int i = 0; i < SEGMENT; i += PASS_COLUMNS, from += PASS_COLUMNS * p.x.stride_bytes) {
-        cp_async_16_or_zeros<FETCH>(shared_address(panel) + offset(column + i, byte), from, i < columns);
+        cp_async_16_or_zeros(shared_address(panel) + offset(column + i, byte), from, i < columns);
       }
       return;
     }
@@ -153,8 +132,9 @@ struct Strip {
   }
 };
 
+// Until all but the last PENDING copies have landed.
+template <int PENDING = 0>
 DEVICE void wait_for_tiles() {
-  cp_async_commit();
-  cp_async_wait<0>();
+  cp_async_wait<PENDING>();
   __syncthreads();
 }

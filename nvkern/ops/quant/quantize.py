@@ -16,8 +16,7 @@ from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.interop.arrays import dtype_named
 from nvkern.interop.view import Layout
 from nvkern.ops.quant import quantize_plans, quantize_transposed, spans
-from nvkern.ops.quant.quantize_launches import AMAX_KERNEL, BLOCK_RULES, ROW_RULES, WITH_AMAX, format_in, is_transposed
-from nvkern.ops.quant.quantize_plans import TILE_KERNEL, block_kernel, row_kernel
+from nvkern.ops.quant.quantize_launches import format_in, is_transposed
 from nvkern.ops.quant.quantized_formats import (
     FORMAT_OPTIONS,
     FORMATS,
@@ -37,7 +36,7 @@ from nvkern.reference.formats import swizzle as swizzle_reference
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.sources import Variant
 
-ROW_ALIGNMENT = 16  # in bytes, with `align_rows`
+ROW_ALIGNMENT = 128  # in bytes, with `align_rows`. A GEMM takes rows at multiples of 16, but is 4% slower on them
 _DELAYED = "fp8_tensor+amax"  # as a sample's format
 _DEFAULT_OPTIONS = {format: (format, False, None, None, False) for format in FORMATS}
 
@@ -88,7 +87,7 @@ def quantize(
 
     `dtype` may make FP8 data e5m2. `scale`, an array of one fp32, takes the place of fp8_tensor's scale or nvfp4's
     global one. `return_amax` adds a third result to fp8_tensor: the largest finite magnitude, like `scale` in shape.
-    With `align_rows`, each row of `data` starts at a multiple of 16 bytes, so a GEMM need not copy it at any K.
+    With `align_rows`, each row of `data` starts at a multiple of 128 bytes, so a GEMM need not copy it at any K.
 
     Each matrix of a stack `[E, R, K]` is quantised on its own, and every result gains a leading axis of E. A transposed
     `x` is read where it lies.
@@ -193,17 +192,9 @@ def _choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
 
 
 def _variants(*formats: str) -> list[Variant]:
-    blocks, rows = ([rules[each] for each in formats if each in rules] for rules in (BLOCK_RULES, ROW_RULES))
-    own = {
-        "fp8_row": [],
-        "fp8_128x128": [TILE_KERNEL],
-        "fp8_tensor": [block_kernel("Fp8Tensor", 2), AMAX_KERNEL],
-        "nvfp4": [block_kernel("Nvfp4", 1), block_kernel("Nvfp4", 2), AMAX_KERNEL],
-    }
-    found = [
-        kernel for each in formats for kernel in (own[each] if each in own else [block_kernel(BLOCK_RULES[each], 1)])
+    return [
+        kernel for each in formats for plans in (quantize_plans, quantize_transposed) for kernel in plans.variants(each)
     ]
-    return [*found, *(row_kernel(rule, 2) for rule in rows), *quantize_transposed.variants(blocks, rows)]
 
 
 def _sample(format: str, rows: int, columns: int) -> None:
@@ -257,11 +248,7 @@ QUANTIZE_WITH_AMAX = dataclasses.replace(
     outputs=("data", "scale", "amax"),
     infer=_infer_with_amax,
     reference=lambda a: [*_reference(a), *reference.by_matrix(lambda x: [reference.tensor_amax(x)], a.x)],
-    variants=lambda gpu: [
-        *_variants("fp8_tensor"),
-        block_kernel(WITH_AMAX, 2),
-        *quantize_transposed.variants([WITH_AMAX]),
-    ],
+    variants=lambda gpu: _variants("fp8_tensor"),
     added={},
     prepared={},
 )

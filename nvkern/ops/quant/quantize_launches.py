@@ -15,16 +15,16 @@ from nvkern.runtime.sources import Variant, variant
 
 SPAN, MAX_PARTIALS = 16, 128  # as in the kernels
 BLOCK_RULES = {
-    "fp8_tensor": "Fp8Tensor",
+    "fp8_tensor": "FromAmax<Fp8Tensor>",
     "fp8_1x128": "Fp8Block<InOrder>",
     "fp8_128x128": "Fp8Tile",
     "mxfp8": "Mx<Fp8>",
     "mxfp4": "Mx<Fp4>",
-    "nvfp4": "Nvfp4",
+    "nvfp4": "FromAmax<Nvfp4>",
     "int4": "ShortGroups<Int4>",
     "uint4": "ShortGroups<Uint4>",
 }
-WITH_AMAX = "Fp8TensorWithAmax"
+GIVEN_SCALE_RULES = {"fp8_tensor": "FromScale<Fp8Tensor>", "nvfp4": "FromScale<Nvfp4>"}
 ROW_RULES = {"fp8_row": "Fp8Row<InOrder>", "int4": "Int4", "uint4": "Uint4"}
 AMAX_THREADS, AMAX_SPANS = 1024, 2
 AMAX_KERNEL = variant("quant/quantize.cu", "partial_amax", AMAX_THREADS, AMAX_SPANS)
@@ -46,7 +46,12 @@ def has_long_groups(a: Arguments) -> bool:
 
 
 def block_rule(a: Arguments) -> str:
-    return WITH_AMAX if a.given_scale and hasattr(a, "amax") else BLOCK_RULES[a.format]
+    return (GIVEN_SCALE_RULES if a.given_scale else BLOCK_RULES)[a.format]
+
+
+def block_rules(format: str) -> list[str]:
+    """All that its calls may take."""
+    return [rules[format] for rules in (BLOCK_RULES, GIVEN_SCALE_RULES) if format in rules]
 
 
 def covered_rows(a: Arguments) -> int:

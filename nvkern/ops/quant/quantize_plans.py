@@ -1,14 +1,13 @@
 """The plans of `quantize` for a row-major input: kernels_src/quant/quantize.cu."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from nvkern.core.formats import ceil_div, round_up
 from nvkern.core.plan import Arguments, Plan
 from nvkern.ops.quant import quantize_launches as launches
 from nvkern.ops.quant import spans
-from nvkern.ops.quant.quantize_launches import ROW_RULES, SPAN
+from nvkern.ops.quant.quantize_launches import AMAX_KERNEL, ROW_RULES, SPAN
 from nvkern.ops.quant.quantized_formats import TENSOR_SCALED
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.sources import Variant, variant
@@ -37,18 +36,14 @@ def block_threads(values: int, gpu: Gpu) -> int:
     return next((threads for threads in BLOCK_THREADS if threads * SPAN * gpu.sms <= 2 * values), BLOCK_THREADS[-1])
 
 
-def _a_block_a_scale(a: Arguments) -> tuple[int, int, int]:
-    return math.prod(a.scale.shape[-2:]), spans.stack_shape(a.x)[0], 1
-
-
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     for per_thread in (2, 1):
         kernel, threads = row_kernel(ROW_RULES[a.format], per_thread), row_threads(launches.group_size(a), per_thread)
-        yield Plan({"spans": per_thread}, [launches.launch(a, gpu, kernel, _a_block_a_scale(a), threads)])
+        yield Plan({"spans": per_thread}, [launches.launch(a, gpu, kernel, (a.scale.size, 1, 1), threads)])
 
 
 def _tile_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    yield Plan({"threads": TILE_THREADS}, [launches.launch(a, gpu, TILE_KERNEL, _a_block_a_scale(a), TILE_THREADS)])
+    yield Plan({"threads": TILE_THREADS}, [launches.launch(a, gpu, TILE_KERNEL, (a.scale.size, 1, 1), TILE_THREADS)])
 
 
 def _default_block(a: Arguments, gpu: Gpu) -> tuple[int, int]:
@@ -66,6 +61,16 @@ def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
         grid = spans.grid(launches.covered_rows(a), columns, SPAN, per_thread, threads, matrices)
         main = launches.launch(a, gpu, block_kernel(launches.block_rule(a), per_thread), grid, threads)
         yield launches.block_plan(a, gpu, {"spans": per_thread, "threads": threads}, main)
+
+
+def variants(format: str) -> list[Variant]:
+    if format in TENSOR_SCALED:
+        counts = (1, 2) if format == "nvfp4" else (2,)
+        return [AMAX_KERNEL, *(block_kernel(rule, count) for rule in launches.block_rules(format) for count in counts)]
+    if format == "fp8_128x128":
+        return [TILE_KERNEL]
+    rows = [row_kernel(ROW_RULES[format], 2)] if format in ROW_RULES else []
+    return [*(block_kernel(rule, 1) for rule in launches.block_rules(format)), *rows]
 
 
 def choose(a: Arguments, gpu: Gpu) -> Iterator[Plan]:

@@ -1,40 +1,52 @@
 """The plans of `quantize` for a column-major input: kernels_src/quant/transposed.cu."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from nvkern.core.formats import ceil_div
 from nvkern.core.plan import Arguments, Plan
 from nvkern.ops.quant import quantize_launches as launches
 from nvkern.ops.quant import spans
-from nvkern.ops.quant.quantize_launches import BLOCK_RULES, ROW_RULES
+from nvkern.ops.quant.quantize_launches import ROW_RULES
+from nvkern.ops.quant.quantized_formats import TENSOR_SCALED
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import MAX_GRID
 from nvkern.runtime.sources import Variant, variant
 
 FILE = "quant/transposed.cu"
-_BLOCK_ROWS, _BAND_LOG2 = 64, 2
 _MAX_RANKS_LOG2 = 3
 _EXCHANGE_BYTES = 5248  # the static shared memory of transposed_rows, at most
+_SHARE_BYTES = 65536  # of a strip, that a block can hold with two others on its SM
+
+Patch = tuple[int, int, int]  # the rows of a strip, and a block's tiles down and across
 
 
-def _block_kernel(rule: str, rows: int, fetch: str = "USUAL") -> Variant:
-    return variant(FILE, "transposed_blocks", rule, rows, fetch)
+def _block_kernel(rule: str, patch: Patch) -> Variant:
+    return variant(FILE, "transposed_blocks", rule, *patch)
 
 
-def _row_kernel(rule: str, rows: int, fetch: str = "WIDE") -> Variant:
-    return variant(FILE, "transposed_rows", rule, rows, fetch)
+def _row_kernel(format: str, rows: int) -> Variant:
+    return variant(FILE, "transposed_rows", ROW_RULES[format], rows)
 
 
-def _strip_rows(rule: str) -> tuple[int, ...]:
-    """Those that a block may have, the default first."""
-    return (128,) if rule == BLOCK_RULES["fp8_128x128"] else (_BLOCK_ROWS, 128, 32)
+def _patches(format: str) -> list[Patch]:
+    """The default first."""
+    if format == "fp8_128x128":
+        return [(128, 1, 1)]
+    if format in TENSOR_SCALED:
+        return [(64, 1, 1), (32, 1, 1)]
+    return [(64, 1, 1), (32, 1, 1), (64, 2, 1), (64, 1, 2), (64, 2, 2), (32, 2, 1), (32, 2, 2), (128, 1, 2)]
 
 
-def variants(block_rules: Iterable[str], row_rules: Iterable[str] = ()) -> list[Variant]:
-    blocks = [_block_kernel(rule, _strip_rows(rule)[0]) for rule in block_rules]
-    return [*blocks, *(_row_kernel(rule, rows) for rule in row_rules for rows in (32, 16))]
+def _strip_rows(format: str) -> tuple[int, ...]:
+    """Those that default plans take, for scales of long groups."""
+    return (64, 32, 16) if format == "fp8_row" else (64, 16) if format in ROW_RULES else ()
+
+
+def variants(format: str) -> list[Variant]:
+    blocks = [_block_kernel(rule, _patches(format)[0]) for rule in launches.block_rules(format)]
+    return [*blocks, *(_row_kernel(format, rows) for rows in _strip_rows(format))]
 
 
 def _tile_bytes(a: Arguments, rows: int) -> int:
@@ -43,43 +55,50 @@ def _tile_bytes(a: Arguments, rows: int) -> int:
 
 def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     (matrices, _, columns), rule = spans.stack_shape(a.x), launches.block_rule(a)
-    segments = spans.segments(columns)
-    least_log2 = ((segments - 1) // MAX_GRID[2]).bit_length()
-    most_log2 = max(segments.bit_length() - 2, 0)  # so that few blocks lie past the row's end
-    fetches = ("USUAL", "ONCE" if a.format in ("fp8_tensor", "nvfp4") else "WIDE")
-    for fetch, rows, band in itertools.product(fetches, _strip_rows(rule), (_BAND_LOG2, 0, 4)):
-        band_log2 = max(min(band, most_log2), least_log2)
-        grid = (ceil_div(launches.covered_rows(a), rows) << band_log2, matrices, ceil_div(segments, 1 << band_log2))
-        main = launches.launch(a, gpu, _block_kernel(rule, rows, fetch), grid, 4 * rows, band_log2=band_log2)
-        config = {"rows": rows, "band": 1 << band, "fetch": fetch}
-        yield launches.block_plan(a, gpu, config, replace(main, shared_bytes=_tile_bytes(a, rows)))
+    for (rows, down, across), band in itertools.product(_patches(a.format), (0, 2)):
+        if (shared_bytes := down * across * _tile_bytes(a, rows)) > gpu.shared_bytes:
+            continue
+        count = ceil_div(spans.segments(columns), across)
+        band_log2 = max(band, ((count - 1) // MAX_GRID[2]).bit_length())
+        grid = (ceil_div(launches.covered_rows(a), rows * down) << band_log2, matrices, ceil_div(count, 1 << band_log2))
+        main = launches.launch(a, gpu, _block_kernel(rule, (rows, down, across)), grid, 4 * rows, band_log2=band_log2)
+        config = {"rows": rows, "down": down, "across": across, "band": 1 << band}
+        yield launches.block_plan(a, gpu, config, replace(main, shared_bytes=shared_bytes))
 
 
-def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int, fetch: str) -> Plan:
-    """The smallest cluster whose blocks need no more than this much shared memory, or else the largest."""
+def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int, ahead: int) -> Plan:
+    """The smallest cluster whose blocks need no more than this much shared memory, or else the largest.
+
+    Each prefetches for the one that is `ahead` percent of a wave after it.
+    """
     matrices, tile_bytes = spans.stack_shape(a.x)[0], _tile_bytes(a, rows)
     tiles = spans.segments(launches.group_size(a))
     needed = ceil_div(tiles, max(1024 * kilobytes // tile_bytes, 1))
     ranks_log2 = min((needed - 1).bit_length(), _MAX_RANKS_LOG2 * gpu.has_clusters)
-    rank_tiles = ceil_div(tiles, 1 << ranks_log2)
-    slots = min(rank_tiles, (gpu.shared_bytes_each(2) - _EXCHANGE_BYTES) // tile_bytes)
+    slots = rank_tiles = ceil_div(tiles, 1 << ranks_log2)
+    if slots * tile_bytes + _EXCHANGE_BYTES > gpu.shared_bytes:
+        slots = (gpu.shared_bytes_each(2) - _EXCHANGE_BYTES) // tile_bytes
     threads = min(threads, 4 * rows * slots)
+    wave = gpu.sms * min(gpu.shared_bytes // (slots * tile_bytes + _EXCHANGE_BYTES), 1024 // threads) >> ranks_log2
     grid = (ceil_div(a.x.shape[-2], rows) * a.scale.shape[-1] << ranks_log2, matrices, 1)
-    kernel, shares = _row_kernel(ROW_RULES[a.format], rows, fetch), {"rank_tiles": rank_tiles, "slots": slots}
-    main = launches.launch(a, gpu, kernel, grid, threads, ranks_log2=ranks_log2, **shares)
-    config: dict[str, int | str] = {"rows": rows, "ranks": 1 << ranks_log2, "threads": threads, "fetch": fetch}
+    shares = {"ranks_log2": ranks_log2, "rank_tiles": rank_tiles, "slots": slots, "ahead": wave * ahead // 100}
+    main = launches.launch(a, gpu, _row_kernel(a.format, rows), grid, threads, **shares)
+    config = {"rows": rows, "ranks": 1 << ranks_log2, "threads": threads, "ahead": ahead}
     return Plan(config, [replace(main, shared_bytes=slots * tile_bytes, cluster=(1 << ranks_log2, 1, 1))])
 
 
+def _default_rows(a: Arguments, gpu: Gpu) -> int:
+    """The tallest strip reads the longest runs, but it has to fit its cluster, and leave work for most SMs."""
+    *taller, least = _strip_rows(a.format)
+    ranks, row_bytes = 1 << _MAX_RANKS_LOG2 * gpu.has_clusters, launches.group_size(a) * a.x.dtype.itemsize
+    fitting = (rows for rows in taller if rows * row_bytes <= ranks * _SHARE_BYTES)
+    return next((rows for rows in fitting if 2 * ranks * a.scale.size >= rows * gpu.sms), least)
+
+
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
-    fits = 32 * launches.group_size(a) * a.x.dtype.itemsize <= 8 * 72 * 1024
-    seen = []
-    for choice in itertools.product(
-        (32, 16, 64) if fits else (16, 32), (32, 64, 16), (256, 512, 128), ("WIDE", "USUAL")
-    ):
-        rows, _, threads, fetch = choice
-        if not 1 <= threads // (4 * rows) <= 8 or (fetch == "USUAL" and threads != 256):
-            continue
+    rows, seen = _default_rows(a, gpu), []
+    default = rows, 16 if rows == 16 else 32, 256, 0
+    for choice in default, *itertools.product((64, 32, 16), (16, 32, 64), (256, 512), (0, 50, 90)):
         if (plan := _row_plan(a, gpu, *choice)).config not in seen:
             seen.append(plan.config)
             yield plan
