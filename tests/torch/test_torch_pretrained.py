@@ -14,7 +14,7 @@ import transformers
 from safetensors.torch import load_file
 
 from nvkern.torch import Experts, Linear, convert, from_pretrained, load_checkpoint
-from nvkern.torch.checkpoints import layers
+from nvkern.torch.checkpoints import layers, pretrained
 from nvkern.weights.formats import FORMATS
 from tests.support import checkpoint_cases as cases
 from tests.support.checkpoint_cases import BLOCKS, CASES, GPTQ
@@ -395,6 +395,13 @@ def test_a_copy_or_a_pickle_saves_too(tmp_path):
         assert_round_trip(other, tmp_path / "saved")
 
 
+@pytest.fixture
+def warmed(monkeypatch):
+    """The models that would have been warmed up, which compiles far more kernels than a test needs."""
+    monkeypatch.setattr(pretrained, "warm_up", (models := []).append)
+    return models
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "case", "chosen"),
@@ -405,16 +412,17 @@ def test_a_copy_or_a_pickle_saves_too(tmp_path):
         ("gpt_oss", "gpt-oss", r"experts\.\w+_proj$"),
     ],
 )
-def test_onto_the_gpu(tmp_path, family, case, chosen):
+def test_onto_the_gpu(tmp_path, warmed, family, case, chosen):
     _, twin = export(tmp_path, tiny(family), case, chosen)
     model = load(tmp_path, device="cuda")
+    assert warmed == [model]
     assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {"cuda"}
     assert_like_twin(model, twin)
     assert_round_trip(model, tmp_path / "saved", device_map="cuda")
 
 
 @pytest.mark.gpu
-def test_the_peak_of_gpu_memory(tmp_path):
+def test_the_peak_of_gpu_memory(tmp_path, warmed):
     dense = tiny("mixtral", num_hidden_layers=8, hidden_size=256, intermediate_size=512)
     dense.save_pretrained(tmp_path)
     torch.cuda.reset_peak_memory_stats()
