@@ -29,7 +29,7 @@ from nvkern.runtime import compiler
 from nvkern.runtime.device import get_device
 from nvkern.runtime.parallel import compile_missing
 from nvkern.tuning import samples
-from tests.support.backends import as_sm_80, why_no_gpu
+from tests.support.backends import BACKENDS, as_sm_80, why_no_gpu
 
 ROOT = Path(__file__).resolve().parents[1]
 # Padding makes an overrun land in no other allocation. The bindings probe the driver with calls that are meant to fail.
@@ -43,8 +43,7 @@ def ragged_calls():
     """The signature and scalars of each. Only a call's layouts are kept: its op makes the values."""
     # These import torch, which the processes that compile should not wait for.
     from nvkern.ops.linear.packing import MXFP8_UNPACK
-    from tests import sweep
-    from tests.support import gemm_cases, moe_cases, op_calls, weight_cases
+    from tests.support import draws, gemm_cases, moe_cases, op_calls, weight_cases
 
     calls = [op_calls.call_of(name, tokens) for name in op_calls.EVERY_CALL for tokens in (5, 301)]
     calls += [op_calls.swiglu((7,), 397, gemm_cases.FP16), op_calls.mhc("mhc_post", (5,), 135)]
@@ -101,18 +100,18 @@ def ragged_calls():
         for name, dtype in itertools.product(moe_cases.GROUPED_FORMATS, (gemm_cases.BF16, gemm_cases.FP32))
         for sizes, n in [([130, 0, 77], 37), ([130, 0, 77], 64), ([130, 0, 77], 136), ([330, 0, 77], 136)]
     ]
-    swept = [case for case in map(sweep.draw, range(SWEPT_CASES)) if not case.mistake]
+    swept = [case for case in map(draws.draw, range(SWEPT_CASES)) if not case.mistake]
 
     with preparation.rehearsal() as made:
-        layer = op_calls.call_of("layer").on(sweep.BACKENDS["numpy"]).function
+        layer = op_calls.call_of("layer").on(BACKENDS["numpy"]).function
         dispatch.call(MXFP8_UNPACK, layer._weight, (), (), None, None, None)
         nvkern.MxFp8MarlinLinear.fuse(layer, layer)
         for format in weight_cases.PACKED_FORMATS:
-            weight_cases.Weight.random(format, (2, 37, 352)).packed(sweep.BACKENDS["numpy"]).unpack()
+            weight_cases.Weight.random(format, (2, 37, 352)).packed(BACKENDS["numpy"]).unpack()
         for call in calls:
             call()
         for case in experts:
-            case.bind(sweep.BACKENDS["numpy"])()
+            case.bind(BACKENDS["numpy"])()
         for case in swept:
             case.call(case.out)
     return made + [each for name in samples.names() for each in samples.rehearse(name)]

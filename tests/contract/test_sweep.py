@@ -1,6 +1,7 @@
 """A short run of sweep.py, and the plans of its cases on every kind of GPU."""
 
 import ctypes
+import dataclasses
 import functools
 
 import numpy as np
@@ -10,16 +11,19 @@ from nvkern.core import preparation
 from nvkern.core.plan import OPS
 from nvkern.runtime.gpu import TYPICAL
 from tests import sweep
+from tests.support import draws
 from tests.support.backends import BACKENDS, bits
-from tests.support.guarded import poison
+from tests.support.fake_driver import FakeBackend
+from tests.support.guarded import guarded_scratch, poison
 from tests.support.launches import check_launch
+from tests.support.op_calls import call_of
 
 CASES, CHUNK = 400, 50
 
 
 @functools.cache
 def cases():
-    return [sweep.draw(seed) for seed in range(CASES)]
+    return [draws.draw(seed) for seed in range(CASES)]
 
 
 @functools.cache
@@ -44,7 +48,7 @@ def test_most_cases_are_legal_and_they_reach_every_op():
 
 
 def test_a_seed_gives_one_case():
-    assert [str(sweep.draw(seed)) for seed in range(20)] == [str(case) for case in cases()[:20]]
+    assert [str(draws.draw(seed)) for seed in range(20)] == [str(case) for case in cases()[:20]]
 
 
 @pytest.mark.parametrize("fault", ["skips", "overruns"])
@@ -64,10 +68,31 @@ def test_a_faulty_op_is_caught(monkeypatch, fault):
         assert sweep.run(seed, BACKENDS["numpy"])[1].startswith(f"seed {seed}: AssertionError")
 
 
+def test_scratch_starts_as_nan_and_a_write_past_it_is_caught(fake):
+    call = call_of("moe").on(backend := FakeBackend())
+    with pytest.raises(AssertionError, match="1 bytes outside"), guarded_scratch(backend) as made:
+        call()
+        (scratch,) = (each.array for each in made)
+        assert (scratch.host == 0xFF).all()
+        assert scratch.address <= fake.launches[-1].params["results"] < scratch.address + scratch.host.size
+        ctypes.memset(scratch.address + scratch.host.size, 0, 1)
+
+
+def test_the_cases_reach_every_kernel_and_tile_of_the_experts():
+    reached = set()
+    for seed, op, checked in legal_calls():
+        if op.name == "moe":
+            plans = list(op.choose(checked.arguments, cases()[seed].gpu(TYPICAL["sm_90a"])))
+            config = plans[cases()[seed].plan % len(plans)].config
+            reached.add((config["kernel"], config["tile_m"]))
+    tiles = {"scan": [8], "small": [16], "wgmma": [16, 32, 64, 128, 256], "tiled": [16, 32, 64, 128]}
+    assert reached == {(kernel, tokens) for kernel in tiles for tokens in tiles[kernel]}
+
+
 @pytest.mark.parametrize("arch", TYPICAL)
 def test_every_candidate_plan_fits_the_gpu(arch):
-    gpu = TYPICAL[arch]
     for seed, op, checked in legal_calls():
+        gpu = dataclasses.replace(TYPICAL[arch], sms=draws.FEW_SMS) if cases()[seed].on_few_sms else TYPICAL[arch]
         candidates = list(op.choose(checked.arguments, gpu))
         assert {launch.variant for launch in candidates[0].launches} <= set(op.variants(gpu)), f"seed {seed}"
         for candidate in candidates:

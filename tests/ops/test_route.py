@@ -17,6 +17,7 @@ from tests.support.forcing import on_every_plan
 from tests.support.guarded import Guarded, with_margins
 from tests.support.launches import check_launch
 from tests.support.quantizing import BF16, FP16, FP32, assert_same, copy_late, embedded, normal
+from tests.support.routing import assert_right
 
 each_scoring = pytest.mark.parametrize("scoring", SCORINGS)
 V3 = {"scoring": "sigmoid", "renormalize": True, "groups": 8, "top_groups": 4, "scale": 2.5}
@@ -29,25 +30,6 @@ def run(backend, logits, top_k, bias=None, **options):
         options["bias"] = backend.put(embedded(bias[None], 1, 2)[0])
     moe_route(backend.put(embedded(logits, 1, 2)), top_k, **options, out=[each.array for each in out])
     return [each.result() for each in out]
-
-
-def assert_distinct_and_in_range(ids, experts):
-    assert ids.min() >= 0 and ids.max() < experts and (np.diff(np.sort(ids)) > 0).all()
-
-
-def assert_right(results, logits, top_k, bias=None, **options):
-    """With a bias, a token is let off if shaking that by a few fp32 steps changes the reference's choice."""
-    ids, weights = moe_route(logits, top_k, bias=bias, **options)
-    differs = (results[0] != ids).any(axis=1)
-    assert_distinct_and_in_range(results[0], logits.shape[1])
-    if bias is None:
-        assert not differs.any()
-    elif differs.any():
-        assert differs.sum() <= 1 + len(logits) / 100
-        shaken = bias.astype(FP32) + 1e-6 * normal((24, len(bias)), FP32)
-        others = np.array([moe_route(logits[differs], top_k, bias=each, **options)[0] for each in shaken])
-        assert (others == results[0][differs]).all(axis=2).any(axis=0).all()
-    np.testing.assert_allclose(results[1][~differs], weights[~differs], rtol=4e-6, atol=0)
 
 
 ROUTERS = {

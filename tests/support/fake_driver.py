@@ -529,6 +529,12 @@ class FakeBackend(Backend):
         (copy := aligned_bytes(len(memory)))[:] = memory
         return self.kind(np.ndarray(array.shape, array.dtype, copy, offset, array.strides), self.device)
 
+    def upload(self, memory):
+        return self.put(memory)
+
+    def window(self, memory, offset, like):
+        return self.kind(super().window(memory.host, offset, like), self.device)
+
     def get(self, array):
         return array.host if isinstance(array, Array | Producer) else array.to_numpy()
 

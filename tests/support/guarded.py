@@ -1,11 +1,14 @@
 """Arrays with poison around them, so that a read or a write out of bounds shows. Poison is 0xFF: NaN in each float."""
 
 import math
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 
-from nvkern.core.formats import round_up
-from tests.support.backends import BACKENDS, whole
+from nvkern.core.formats import DType, round_up
+from nvkern.interop.arrays import adapter_of
+from tests.support.backends import BACKENDS, forget_plans, whole
 
 GUARD_BYTES = 1024
 
@@ -59,3 +62,26 @@ class Guarded:
         stray = np.flatnonzero(backend.get(memory) != 0xFF) - self.offset
         memory[:] = 0xFF
         return f"{stray.size} bytes outside an output of strides {self.like.strides} were written, at {stray[:8]}"
+
+
+@contextmanager
+def guarded_scratch(backend):
+    """The scratch of each call inside starts as poison. On leaving, it fails if anything around that was written."""
+    adapter, made = adapter_of(backend.upload(np.zeros(0, np.uint8))), []
+    usual = adapter.allocator
+
+    def allocator(layout, device):
+        def allocate():
+            made.append(scratch := Guarded(backend, poison(layout.shape, np.uint8)))
+            return scratch.array, adapter.view(scratch.array).address
+
+        return allocate if (layout.dtype, len(layout.shape)) == (DType.UINT8, 1) else usual(layout, device)
+
+    forget_plans()
+    try:
+        with mock.patch.object(adapter, "allocator", allocator):
+            yield made
+    finally:
+        forget_plans()
+    for scratch in made:
+        scratch.result()

@@ -11,8 +11,8 @@ import numpy as np
 import nvkern
 from nvkern.core import dispatch, plan, preparation
 from nvkern.tuning import comparison, operands, samples
-from tests.support import gemm_cases, mhc_cases, moe_cases, weight_cases
-from tests.support.backends import bits
+from tests.support import gemm_cases, mhc_cases, moe_cases, routing, weight_cases
+from tests.support.backends import BACKENDS, bits
 from tests.support.guarded import placed, poison
 from tests.support.quantizing import BF16, assert_accurate, assert_same, normal
 
@@ -66,6 +66,8 @@ class Call:
             own = {label: placed.arrays.pop(label) for label in ("x", "bias", "addend") if label in placed.arrays}
             weight, options = dataclasses.replace(placed, function=_packed_and_rest)()
             return Call(functools.partial(nvkern.linear, weight=weight), own, options, self.judge)
+        if self.function is pack_and_run_experts:
+            return Call(nvkern.moe, placed.arrays, _packed_on(backend, self.options), self.judge)
         if self.function is not load_and_forward:
             return placed
         input = placed.arrays.pop("input")
@@ -110,6 +112,14 @@ def _packed_and_rest(data, scale, format, group_size, order=None, **rest):
 def pack_and_multiply(**arguments):
     weight, rest = _packed_and_rest(**arguments)
     return nvkern.linear(weight=weight, **rest)
+
+
+def _packed_on(backend, arguments):
+    return {name: x.packed(backend) if isinstance(x, weight_cases.Weight) else x for name, x in arguments.items()}
+
+
+def pack_and_run_experts(**arguments):
+    return nvkern.moe(**_packed_on(BACKENDS["numpy"], arguments))
 
 
 def assert_same_bits(results, expected, label=""):
@@ -185,8 +195,14 @@ def linear(case):
 
 
 def experts(case):
-    """For plain weights. The sample of `moe` has packed ones."""
-    return Call.of(case.function, case.arguments(), lambda results, *more: case.judge(results[0], *more))
+    """Of `moe` or a grouped product."""
+    function = pack_and_run_experts if case.function is nvkern.moe else case.function
+    return Call.of(function, case.arguments(), lambda results, *more: case.judge(results[0], *more))
+
+
+def route(logits, top_k, **options):
+    arguments = {"logits": logits, "top_k": top_k, **options}
+    return Call.of(nvkern.moe_route, arguments, lambda results, *_: routing.assert_right(results, **arguments))
 
 
 def sampled(name, tokens, format=None):
