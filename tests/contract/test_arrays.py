@@ -1,11 +1,7 @@
 """What every op does with awkward arrays: odd strides, offsets, overlaps, other devices, no rows and too many."""
 
 import dataclasses
-import gc
-import mmap
 import re
-import sys
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +17,7 @@ from nvkern.runtime.gpu import TYPICAL
 from nvkern.runtime.launch import Launcher
 from tests.support.backends import BACKENDS
 from tests.support.guarded import Guarded, placed
+from tests.support.memory import memory_in_use
 from tests.support.op_calls import BY_TOKEN, EVERY_CALL, TOKENS, WEIGHTS, assert_same_bits, call_of, naming, sliced
 
 # (elements between rows, elements before the first)
@@ -270,19 +267,6 @@ def test_rows_past_the_index_range_are_refused_before_any_copy(gpu, name):
     with pytest.raises(ValueError, match=r"2\^3[01]|too large"):
         ready.having(huge)()
     call_of(name).check(gpu, ready())
-
-
-def memory_in_use(backend):
-    """Python's blocks, the process's resident bytes, and the bytes that the framework's pool has lent."""
-    backend.synchronise()
-    gc.collect()
-    pages, module = int(Path("/proc/self/statm").read_text().split()[1]), sys.modules[backend.module]
-    lent = {
-        "numpy": lambda: 0,
-        "torch": lambda: module.cuda.memory_allocated(),
-        "cupy": lambda: module.get_default_memory_pool().used_bytes(),
-    }
-    return np.array([sys.getallocatedblocks(), pages * mmap.PAGESIZE, lent[backend.module]()])
 
 
 @pytest.mark.parametrize(
