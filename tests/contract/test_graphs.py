@@ -12,7 +12,7 @@ from nvkern.core.formats import DType
 from nvkern.interop.general import Buffer
 from nvkern.interop.view import Layout
 from nvkern.runtime.device import get_device
-from tests.support.backends import BACKENDS, forget_plans
+from tests.support.backends import BACKENDS, checking_graph, forget_plans
 from tests.support.delays import Arena
 from tests.support.op_calls import EVERY_CALL, WITH_SCRATCH, assert_same_bits, call_of, loaded
 
@@ -122,20 +122,6 @@ def test_a_buffer_may_be_dropped_in_the_middle_of_a_capture(torch):
         return first + arena.call()
 
     assert_replays(arena, *captured(arena, call_drop_and_call), expected * 2)
-
-
-def checking_graph(backend, function):
-    """A graph of `function` that also counts the elements which differ from an eager call's."""
-    expected = function()
-    wrong = backend.put(np.zeros((), np.int64))
-
-    def run_and_compare():
-        result = function()
-        wrong.add_((result != expected).sum())
-        result.fill_(np.nan)
-
-    run_and_compare()
-    return wrong, backend.capture(run_and_compare)[1], expected
 
 
 @pytest.mark.gpu

@@ -112,14 +112,18 @@ def test_every_plan_gives_the_same_right_bits(gpu, experts, top_k, groups, top_g
         assert_same(weights, first[1])
 
 
-@pytest.mark.parametrize(("experts", "top_k", "options"), [(13, 6, {}), (384, 10, {}), (256, 8, V3), (160, 6, V3)])
-def test_a_token_has_the_same_bits_among_70000(gpu, experts, top_k, options):
+@pytest.mark.parametrize(
+    ("experts", "top_k", "options"),
+    [(13, 6, {}), (33, 10, {}), (256, 10, {}), (384, 10, {}), (256, 8, V3), (160, 6, V3)],
+)
+def test_a_token_has_the_same_bits_alone_and_among_70000(gpu, experts, top_k, options):
     logits, bias = normal((101, experts)), normal(experts, FP32) / 50 if options else None
     few, index = run(gpu, logits, top_k, bias, **options), np.arange(70_000) % 101
     assert_right(few, logits, top_k, bias, **options)
     many = moe_route(gpu.put(logits[index]), top_k, bias=gpu.put(bias), **options)
-    for result, expected in zip(many, few, strict=True):
+    for result, alone, expected in zip(many, run(gpu, logits[:1], top_k, bias, **options), few, strict=True):
         assert_same(gpu.get(result), expected[index])
+        assert_same(alone, expected[:1])
 
 
 @each_scoring

@@ -8,7 +8,7 @@ import pytest
 import nvkern
 from nvkern.runtime import driver
 from nvkern.runtime.device import device_count
-from tests.support.backends import BACKENDS
+from tests.support.backends import BACKENDS, green_context
 from tests.support.fake_driver import Array, FakeBackend, GuardedArray, Producer, installed
 from tests.support.launches import launches_of
 from tests.support.op_calls import assert_same_bits, call_of
@@ -76,19 +76,6 @@ def test_a_context_is_loaded_once(fake):
     fake.set_context(fake.new_context(green=True))
     call(), call(), call()
     assert fake.calls["cuModuleLoadData"] == 1
-
-
-@contextlib.contextmanager
-def green_context(sms):
-    import torch
-
-    green = torch.cuda.GreenContext.create(num_sms=sms, device_id=0)
-    green.set_context()
-    try:
-        yield
-    finally:
-        torch.cuda.synchronize()
-        green.pop_context()
 
 
 @pytest.mark.gpu

@@ -210,6 +210,33 @@ BACKENDS = {
 }
 
 
+@contextmanager
+def green_context(sms):
+    import torch
+
+    green = torch.cuda.GreenContext.create(num_sms=sms, device_id=0)
+    green.set_context()
+    try:
+        yield
+    finally:
+        torch.cuda.synchronize()
+        green.pop_context()
+
+
+def checking_graph(backend, function):
+    """A graph of `function` that also counts the elements which differ from an eager call's."""
+    expected = function()
+    wrong = backend.put(np.zeros((), np.int64))
+
+    def run_and_compare():
+        result = function()
+        wrong.add_((result != expected).sum())
+        result.fill_(np.nan)
+
+    run_and_compare()
+    return wrong, backend.capture(run_and_compare)[1], expected
+
+
 class Producer:
     """All that it shows of its array is DLPack."""
 

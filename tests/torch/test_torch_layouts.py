@@ -101,6 +101,24 @@ def test_a_cut_within_a_block_of_fp8():
 def test_awq_groups(group):
     tensors, values = cases.awq(512, 512, group)
     assert_values(read(AWQ | {"group_size": group}, tensors), values)
+    tensors, values = stacked(lambda n, k: cases.awq(n, k, group), 2, 512, 512)
+    assert_values(read(AWQ | {"group_size": group}, tensors), values)
+
+
+@pytest.mark.parametrize("case", ["awq", "gptq", "gptq v2", "ct uint4"])
+def test_every_code_against_every_zero_point(monkeypatch, case):
+    codes, zeros = torch.arange(64).repeat(16, 1) % 16, torch.arange(16)[:, None]
+    drawn = codes, torch.full((16, 1), 0.25).half(), zeros, torch.zeros(64).int(), (codes - zeros).double() / 4
+    monkeypatch.setattr(cases, "integers", lambda *_: drawn)
+    plain, values = made(case, 16, 64)
+    assert torch.equal(nvkern.linear(torch.eye(64, dtype=torch.bfloat16), plain.pack()).T.double(), values)
+
+
+@pytest.mark.parametrize("ordering", ["static", "weight"])
+def test_an_ordering_that_only_the_quantiser_used_permutes_nothing(ordering):
+    tensors, values = cases.compressed_integers(64, 512)
+    plain = read(compressed("pack", **INT4, actorder=ordering), tensors)
+    assert_values(plain.cut(COLUMNS, 256, 512), values[:, 256:])
 
 
 def test_a_symmetric_gptq_file_has_the_zero_point_8_whatever_it_stores():

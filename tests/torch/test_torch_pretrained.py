@@ -115,6 +115,7 @@ def test_experts_that_the_file_stacks(tmp_path):
     assert tensors[f"{EXPERTS}.gate_up_proj_scale_inv"].shape == (12, 1, 1)
     assert_like_twin(model := load(tmp_path), twin)
     assert isinstance(model.get_submodule(EXPERTS), Experts)
+    assert_round_trip(model, tmp_path / "saved")
 
 
 def test_each_tensor_loads_as_what_it_is(tmp_path):
