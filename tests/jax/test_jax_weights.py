@@ -42,6 +42,11 @@ def test_its_buffer_is_jaxs_own_and_is_never_copied(jax, platform):
     assert jax.eval_shape(pack, STACK[0]).shape == (256, 256)
 
 
+def test_a_pytree_keeps_every_attribute(jax):
+    for weight in pack(STACK[0]), nvkern.MxFp8MarlinLinear(32, 16):
+        assert vars(jax.tree.map(lambda leaf: leaf, weight)).keys() == vars(weight).keys()
+
+
 def test_a_stack_of_layers_is_made_by_vmap_and_run_by_scan(jax, platform):
     """XLA slices each weight just before the product, which would load a packed weight early."""
     x, stack = jax.numpy.asarray(X), jax.numpy.asarray(STACK)
