@@ -107,7 +107,7 @@ def report(label: str, function: Callable[..., Any], operands: tuple, graph_us: 
     print(f"  {label:32}{us:8.1f} us  {us / graph_us:5.2f}x{'' if same else '  DIFFERENT BITS'}", flush=True)
 
 
-def measure(name: str, case: Case) -> tuple[tuple, float, np.ndarray]:
+def measure(name: str, case: Case) -> None:
     graph_us, without_pdl_us, expected = cupy_graphs(case)
     print(f"{name}\n  {'CuPy graph':32}{graph_us:8.1f} us\n  {'CuPy graph, pdl=False':32}{without_pdl_us:8.1f} us")
     operands = jax_operands(case)
@@ -119,7 +119,6 @@ def measure(name: str, case: Case) -> tuple[tuple, float, np.ndarray]:
 
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *operands[1])
     report("jit of scan over a stack", jax.jit(scanned), (operands[0], stack), graph_us, expected)
-    return operands, graph_us, expected
 
 
 def eager_calls() -> None:
