@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, is_quantised
-from nvkern.torch.checkpoints.plain import MATRICES, ROWS, Plain, bits
+from nvkern.torch.checkpoints.plain import MATRICES, ROWS, Plain
 
 _STACK = re.compile(r"((?:gate_up|gate|up|down)_proj)(?:_(.+))?")  # its tensors' names go on from its own
 _NUMBER = re.compile(r"(.*\.)(\d+)(\..*)")
@@ -28,6 +28,12 @@ class Quantised:
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return self.layout.shape(self.tensors, self.name)
+
+    @property
+    def kind(self) -> tuple:
+        """Weights of one kind can be stacked."""
+        types = frozenset((key, each.dtype, each.ndim) for key, each in self.tensors.items() if key not in BESIDE)
+        return self.layout, types
 
     def read(self, device: Any) -> Plain:
         return self.layout.read({key: each.to(device) for key, each in self.tensors.items()}, self.name)
@@ -73,7 +79,7 @@ class Source:
             return "the checkpoint has only a part of it quantised"
         if not (self.is_whole or self.is_stacked):
             return "transformers rearranges its values"
-        if len({(each.layout, frozenset(each.tensors.keys() - BESIDE)) for each in self.quantised}) > 1:
+        if len({each.kind for each in self.quantised}) > 1:
             return "its parts are quantised in different ways"
         return None
 
@@ -121,15 +127,19 @@ class Source:
         for row in self._rows():
             row = row if matrices is None else row[slice(*matrices)]
             first = row[0]
-            tensors = {key: _stacked([each.tensors[key] for each in row]) for key in first.tensors.keys() - BESIDE}
+            tensors = {
+                key: _stacked([each.tensors[key] for each in row], device) for key in first.tensors.keys() - BESIDE
+            }
             stacks.append(Quantised(first.name, tensors, first.layout).read(device))
         return Plain.join(stacks, ROWS)
 
 
-def _stacked(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    if all(each.dtype == tensors[0].dtype for each in tensors):
-        return torch.stack([bits(each) for each in tensors]).view(tensors[0].dtype)
-    return torch.stack(list(tensors))
+def _stacked(tensors: Sequence[torch.Tensor], device: Any) -> torch.Tensor:
+    """Each goes straight from its file to the device."""
+    stack = torch.empty(len(tensors), *tensors[0].shape, dtype=tensors[0].dtype, device=device)
+    for place, each in zip(stack, tensors, strict=True):
+        place.copy_(each)
+    return stack
 
 
 class Contents:

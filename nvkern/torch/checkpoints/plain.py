@@ -154,14 +154,14 @@ def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return one is other if one is None or other is None else torch.equal(one, other)
 
 
-def bits(tensor: torch.Tensor) -> torch.Tensor:
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
     """torch has few kernels for its floats of one byte."""
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _joined(tensors: Sequence[torch.Tensor], axis: int) -> torch.Tensor:
-    return torch.cat([bits(each) for each in tensors], axis).view(tensors[0].dtype)
+    return torch.cat([_bits(each) for each in tensors], axis).view(tensors[0].dtype)
 
 
 def _repeated(tensor: torch.Tensor, times: int, axis: int, size: int) -> torch.Tensor:
-    return bits(tensor).repeat_interleave(times, axis).narrow(axis, 0, size).view(tensor.dtype)
+    return _bits(tensor).repeat_interleave(times, axis).narrow(axis, 0, size).view(tensor.dtype)
