@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nvkern.core import repeats
 from nvkern.runtime.device import get_device
 from nvkern.tuning import calls, warmup
 from tests.support import moe_cases, op_calls
@@ -114,6 +115,7 @@ def serve(backend, names, count, most, streams, checksums):
             name, tokens, routing = requests[index]
             with backend.using(streams[(index + half) % len(streams)]):
                 checksums.add(half, index, models[name](tokens, routing))
+        repeats._seen.clear()  # it keeps up to 256 dropped plans alive, and is emptied at no fixed call
         memory.append(memory_in_use(backend))
         print(f"{(half + 1) * len(requests)} calls are done by {time.monotonic() - start:.0f} s", flush=True)
 

@@ -30,7 +30,7 @@ from tests.support.forcing import forcing
 from tests.support.guarded import Guarded, guarded_scratch
 
 
-def _run(case, backend, offered):
+def _run(case, backend, taken):
     out = [Guarded(backend, array) for array in case.out]
     try:
         call = case.call.on(backend).having({case.in_place: out[0].array} if case.in_place else {})
@@ -42,8 +42,7 @@ def _run(case, backend, offered):
         assert all((bits(each.result()) == bits(each.like)).all() for each in out), "a refused call wrote an output"
         return
     assert case.mistake is None, "the call was not refused"
-    plan = offered[case.plan % len(offered)] if offered else None
-    case.call.judge([each.result() for each in out], backend.on_gpu, plan)
+    case.call.judge([each.result() for each in out], backend.on_gpu, taken[0] if taken else None)
 
 
 def run(seed, backend):
@@ -51,11 +50,11 @@ def run(seed, backend):
     case = draw(seed)
     device = get_device(0) if backend.on_gpu else None
     path = mock.patch.object(device, "gpu", case.gpu(device.gpu)) if device else contextlib.nullcontext()
-    with path, forcing(case.plan) as offered:
+    with path, forcing(case.pick) as taken:
         try:
-            _run(case, backend, offered)
+            _run(case, backend, taken)
         except Exception as error:
-            config = dict(offered[case.plan % len(offered)].config) if offered else None
+            config = dict(taken[0].config) if taken else None
             message = " ".join(str(error).split())[:400]
             return not case.mistake, f"seed {seed}: {type(error).__name__}: {message}\n  plan {config}\n  {case}"
     return not case.mistake, None

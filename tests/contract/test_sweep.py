@@ -9,6 +9,7 @@ import pytest
 
 from nvkern.core import preparation
 from nvkern.core.plan import OPS
+from nvkern.gemm import sm80, sm90
 from nvkern.runtime.gpu import TYPICAL
 from tests import sweep
 from tests.support import draws
@@ -78,15 +79,16 @@ def test_scratch_starts_as_nan_and_a_write_past_it_is_caught(fake):
         ctypes.memset(scratch.address + scratch.host.size, 0, 1)
 
 
-def test_the_cases_reach_every_kernel_and_tile_of_the_experts():
-    reached = set()
+def test_the_cases_reach_each_kernel_of_the_experts_and_tails():
+    of_experts, with_tails = set(), set()
     for seed, op, checked in legal_calls():
+        taken = cases()[seed].pick(op.choose(checked.arguments, cases()[seed].gpu(TYPICAL["sm_90a"])))
         if op.name == "moe":
-            plans = list(op.choose(checked.arguments, cases()[seed].gpu(TYPICAL["sm_90a"])))
-            config = plans[cases()[seed].plan % len(plans)].config
-            reached.add((config["kernel"], config["tile_m"]))
-    tiles = {"scan": [8], "small": [16], "wgmma": [16, 32, 64, 128, 256], "tiled": [16, 32, 64, 128]}
-    assert reached == {(kernel, tokens) for kernel in tiles for tokens in tiles[kernel]}
+            of_experts.add((taken.config["kernel"], taken.config["pairs"]))
+        elif sum(each.variant.file in (sm80.FILE, sm90.FILE) for each in taken.launches) > 1:
+            with_tails.add(taken.launches[-1].variant.file)
+    assert of_experts == {("scan", 0), ("small", 0), ("tiled", 0), ("wgmma", 0), ("wgmma", 1)}
+    assert with_tails >= {sm80.FILE, sm90.FILE}
 
 
 @pytest.mark.parametrize("arch", TYPICAL)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import nvkern
-from nvkern.core.plan import CONTIGUOUS
+from nvkern.core.plan import CONTIGUOUS, named_plan
+from nvkern.gemm.tiling import tail_config
 from nvkern.ops.quant.quantized_formats import FORMATS, TENSOR_SCALED
 from nvkern.reference.routing import SCORINGS
 from nvkern.tuning import samples
@@ -35,6 +36,7 @@ class Draw:
     in_place: str | None  # the argument that is also the first output
     mistake: str | None  # what makes the call illegal
     plan: int  # counted modulo the number of candidates
+    tail: int | None  # another candidate, for what lies past the first's whole waves
     on_sm_80: bool
     on_few_sms: bool
     pdl: bool | None
@@ -43,6 +45,20 @@ class Draw:
         """What its plans are made for."""
         gpu = as_sm_80(native) if self.on_sm_80 else native
         return dataclasses.replace(gpu, sms=min(gpu.sms, FEW_SMS)) if self.on_few_sms else gpu
+
+    def pick(self, plans):
+        """A tuning entry may pair any two tilings that are legal, though few such pairs are candidates."""
+        offered = list(plans)
+        first = self.plan % len(offered)
+        for main in offered[first:] + offered[:first] if self.tail is not None else ():
+            tail = tail_config(offered[self.tail % len(offered)].config)
+            if (
+                tail
+                and (pair := named_plan(plans, {**main.config, **tail}))
+                and len(pair.launches) > len(main.launches)
+            ):
+                return pair
+        return offered[first]
 
     def __str__(self):
         arrays = self.call.arrays | {f"out[{index}]": array for index, array in enumerate(self.out)}
@@ -78,7 +94,9 @@ def any_layout(rng, array):
 
 
 def laid_out_by(rng, rule, array):
-    unit = max(rng.choice([rule.alignment, rule.alignment, 4, 16]), rule.alignment, array.itemsize) // array.itemsize
+    unit = (
+        max(rng.choice([rule.alignment, rule.alignment, 4, 16, 16]), rule.alignment, array.itemsize) // array.itemsize
+    )
     if rng.random() < 0.4:
         return placed(array)
     if rule.axes is None or array.ndim <= rule.axes:
@@ -90,6 +108,13 @@ def laid_out_by(rng, rule, array):
     return placed(array, strides, unit * rng.randrange(4))
 
 
+def product_sizes(rng):
+    m = rng.choice([size(rng, 16), size(rng, 64), rng.randint(17, 140), rng.randint(129, 600)])
+    wide = 8 * rng.randint(1, min(400_000 // m, 5000) // 8)  # more tiles than FEW_SMS
+    n = rng.choice([size(rng, 600), rng.randint(1, 400), wide])
+    return m, n, min(rng.choice([size(rng, 4200), rng.randint(1, 1200)]), 300_000 * (1 + (n == wide)) // (m + n))
+
+
 def draw_gemm(rng, seed):
     name = rng.choice(list(gemm_cases.FORMATS))
     if rng.random() < 0.25:
@@ -98,9 +123,7 @@ def draw_gemm(rng, seed):
     dtypes = [BF16, FP16] + [FP32] * (adds != "bias")
     if form.recipe_a is form.recipe_b is TENSOR and adds != "input":
         dtypes += [E4M3, E5M2]
-    m = rng.choice([size(rng, 16), size(rng, 64), rng.randint(17, 140), rng.randint(129, 600)])
-    n = rng.choice([size(rng, 600), rng.randint(1, 400)])
-    k = min(rng.choice([size(rng, 4200), rng.randint(1, 1200)]), 300_000 // (m + n))
+    m, n, k = product_sizes(rng)
     layout = rng.choice(["dense", "padded", "odd"])
     case = gemm_cases.Case(
         name, gemm_cases.Problem(m, n, k, adds, rng.choice(dtypes), layout, rng.random() < 0.4, seed)
@@ -113,9 +136,8 @@ def draw_gemm(rng, seed):
 
 def draw_linear(rng, seed):
     name = rng.choice(weight_cases.FORMATS)
-    m = rng.choice([size(rng, 16), size(rng, 64), rng.randint(17, 140), rng.randint(129, 600)])
-    n = rng.choice([size(rng, 600), rng.randint(1, 400)])
-    k = -(-min(rng.choice([size(rng, 4200), rng.randint(1, 1200)]), 300_000 // (m + n)) // 32) * 32
+    m, n, k = product_sizes(rng)
+    k = -(-k // 32) * 32
     more = {"dtype": rng.choice([BF16, FP16]), "bias": rng.choice([None, BF16, FP16, FP32]), "seed": seed}
     more["addend"] = rng.choice([None, "separate"])
     if rng.random() < 0.4:
@@ -132,7 +154,8 @@ def draw_linear(rng, seed):
 def draw_stacks(rng):
     """The format of `gate_up`, and the fields of `moe_cases.Problem` that its kernels depend on."""
     rounds = rng.random() < 0.2
-    formats = weight_cases.FP8_FORMATS if rounds else (*weight_cases.FORMATS, "int4", "mxfp4", "nvfp4", "plain")
+    any_format, narrow = (*weight_cases.FORMATS, "plain"), [each for each in weight_cases.FORMATS if "4" in each]
+    formats = weight_cases.FP8_FORMATS if rounds else rng.choice([any_format, any_format, narrow])
     name = rng.choice(formats)
     more = {"down": rng.choice([name, name, rng.choice(formats)]), "fp8_activations": rounds}
     more |= {"dtype": rng.choice([BF16, FP16]), "group_size": rng.choice([32, 64, 128, 384])}
@@ -171,7 +194,7 @@ def draw_moe(rng, seed):
 
 def draw_grouped(rng, seed):
     name, generator = rng.choice(moe_cases.GROUPED_FORMATS), np.random.default_rng(seed)
-    n = rng.choice([size(rng, 1100), size(rng, 1100, 8), rng.randint(129, 400)])
+    n = rng.choice([size(rng, 1100), size(rng, 1100, 8), 8 * rng.randint(1, 80)])
     k = size(rng, min(200_000 // n, 2100), 16 if "fp8" in name else 8)
     groups = size(rng, min(300_000 // (n * k + 300), 1024))
     m = max(min(round(groups * 2 ** rng.uniform(-2, 12)), 300_000 // (n + k)), 1)
@@ -299,4 +322,5 @@ def draw(seed):
         out[0][...] = call.arrays[in_place]
         call = call.having({in_place: out[0]})
     plan, pdl = rng.choice([0, rng.randrange(1 << 20), rng.randrange(1 << 20)]), rng.choice([None, True, False])
-    return Draw(name, call, out, in_place, mistake, plan, rng.random() < 0.3, rng.random() < 0.4, pdl)
+    tail = rng.choice([None, rng.randrange(1 << 20)])
+    return Draw(name, call, out, in_place, mistake, plan, tail, rng.random() < 0.3, rng.random() < 0.5, pdl)

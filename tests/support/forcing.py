@@ -15,12 +15,16 @@ def forcing(plan, op=None):
     """Each GPU call inside, or each of `op`, takes `plan`: a `Plan`, or the number of a candidate modulo their count.
 
     Yields a list that holds the candidates of the latest such call. A `Plan` other than NO_LAUNCH leaves it empty.
+    `plan` may also be a function of the candidates, and the list then holds what it gave.
     """
     usual, offered = preparation.select_plan, []
 
     def select_plan(signature, checked, gpu):
         if op not in (None, signature.op):
             return usual(signature, checked, gpu)
+        if callable(plan):
+            offered[:] = [plan(signature.op.choose(checked.arguments, gpu))]
+            return offered[0]
         if plan is NO_LAUNCH or not isinstance(plan, Plan):
             offered[:] = signature.op.choose(checked.arguments, gpu)
         return plan if isinstance(plan, Plan) else offered[plan % len(offered)]
