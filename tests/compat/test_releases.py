@@ -102,6 +102,7 @@ def test_the_tuning_file(folder, own_tuning, caplog):  # noqa: F811
     shutil.copy(folder / "tuning.json", own_tuning)
     document = json.loads(own_tuning.read_text())
     stored = [migrations.TUNING_ENTRY.upgraded(each, document["version"]) for each in document["entries"]]
+    stored = [each for each in stored if "kernel" not in each]  # test_packed.py has those of users' kernels
     entries = [entry for op in plan.OPS.values() for entry in tuning_file.table().entries(op)]
     assert len(entries) == len(stored)
     for value in stored:

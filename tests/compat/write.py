@@ -1,10 +1,11 @@
-"""Writes one of each file that users store, with the nvkern that is on the path, into a folder named after its version.
+"""Writes one of each file that users store, into a folder named after a release.
 
-Run it once for each release, and never again for that release: `PYTHONPATH=<its checkout> python tests/compat/write.py`
+Run it on that release's code, and never once the release is out: `python -m tests.compat.write VERSION`
 """
 
 import os
 import pickle
+import sys
 from pathlib import Path
 
 import torch
@@ -16,9 +17,11 @@ from nvkern import ScalingType, SwizzleType
 from nvkern.core import plan
 from nvkern.runtime.gpu import TYPICAL
 from nvkern.tuning import calls, samples, tuning_file
+from tests.compat import write_packed
+from tests.compat.programs import DOUBLE
 
-FOLDER = Path(__file__).with_name(nvkern.__version__)
-H100 = TYPICAL["sm_90a"]
+FOLDER = Path(__file__).with_name(sys.argv[1])
+H100, A100 = TYPICAL["sm_90a"], TYPICAL["sm_80"]
 
 # A call, and what tells the plan to store from the others that are not its default.
 TUNED = [
@@ -33,6 +36,20 @@ TUNED = [
     ("mhc_pre", (16, 4096), "bf16", bool),
     ("mhc_pre_big_fuse", (16, 4096), "bf16", bool),
     ("mhc_fused_post_pre", (256, 4096), "bf16", bool),
+    ("linear", (4, 4096, 4096), "int4", lambda config: config.get("strips") == 2),
+    ("linear", (64, 256, 14336), "nvfp4", lambda config: config.get("planes", 1) > 1),
+    ("moe", (16, 128, 8, 2048, 768), "int4", lambda config: config["kernel"] == "scan"),
+    ("moe", (4, 128, 8, 2048, 768), "mxfp4", lambda config: config["kernel"] == "small"),
+    ("moe", (2048, 128, 8, 2048, 768), "fp8_128x128+fp8", lambda config: config["tile_m"] == 64),
+    ("grouped_mm", (4096, 8, 1024, 2048), "bf16", lambda config: config["pairs"]),
+    ("scaled_grouped_mm", (256, 8, 1024, 2048), "fp8_row", bool),
+    ("moe_route", (64, 256, 8), "sigmoid", bool),
+    ("quantize", (64, 4096), "uint4", None),
+]
+TUNED_WITHOUT_WGMMA = [
+    ("linear", (128, 14336, 4096), "int4", lambda config: "tail_kernel" in config),
+    ("linear", (64, 256, 14336), "bf16", lambda config: config.get("planes", 1) > 1),
+    ("moe", (512, 128, 8, 2048, 768), "int4", lambda config: config["kernel"] == "tiled"),
 ]
 
 
@@ -54,12 +71,14 @@ def write_calls():
 def write_tuning():
     """Nothing is timed, so the entries have no times."""
     os.environ["NVKERN_TUNING"] = str(FOLDER / "tuning.json")
-    for name, sizes, format, is_wanted in TUNED:
+    tuned = [(H100, *each) for each in TUNED] + [(A100, *each) for each in TUNED_WITHOUT_WGMMA]
+    for gpu, name, sizes, format, is_wanted in tuned:
         signature = samples.rehearse(name, sizes, format)[-1][0]
-        _, *others = signature.op.choose(plan.check(signature).arguments, H100)
+        _, *others = signature.op.choose(plan.check(signature).arguments, gpu)
         config = is_wanted and next(each.config for each in others if is_wanted(each.config))
         pdl = False if name in ("mhc_post", "tgv_gemm") else None
-        tuning_file.save([tuning_file.Entry(calls.Call(signature, None, H100), config, pdl)])
+        tuning_file.save([tuning_file.Entry(calls.Call(signature, None, gpu), config, pdl)])
+    tuning_file.save([tuning_file.KernelEntry(DOUBLE._place(64, H100), "wide", 2.0, 1.0)])
 
 
 def export(module, inputs, name, **options):
@@ -158,3 +177,4 @@ if __name__ == "__main__":
     write_tuning()
     write_model()
     write_ops()
+    write_packed.write(FOLDER, export)
