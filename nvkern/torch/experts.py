@@ -14,6 +14,7 @@ from nvkern.ops.moe.route import MAX_EXPERTS
 from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.layer import PackedLayer, checked_dtype, half, wants_gradient, wrapped
 from nvkern.torch.packed_tensor import PackedTensor, described, refuse
+from nvkern.torch.parameters import loaded_weight
 from nvkern.torch.rounding import FEWEST_TOKENS_AN_EXPERT, rounds
 from nvkern.weights.packed import PackedWeight
 
@@ -98,10 +99,8 @@ class Experts(PackedLayer):
     ) -> torch.Tensor:
         """`[T, H]` from `[T, H]`, and ids and weights of `[T, top_k]`. An id of no expert here adds nothing."""
         parameters, x = self._parameters, hidden_states
-        gate_up, down = parameters.get("gate_up_proj"), parameters.get("down_proj")
-        if not (
-            isinstance(gate_up, PackedTensor) and isinstance(down, PackedTensor) and gate_up.options and down.options
-        ):
+        gate_up, down = loaded_weight(parameters, "gate_up_proj"), loaded_weight(parameters, "down_proj")
+        if gate_up is None or down is None:
             self._refuse_to_run()
         if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
             x, top_k_weights = half(x, "Experts"), top_k_weights.float()

@@ -12,6 +12,7 @@ from nvkern.torch.checkpoints import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, ORDER, SUFFIXES, Entries, fault_of, misfit, on_meta, plain_of
 from nvkern.torch.offload import PackingMap
 from nvkern.torch.packed_tensor import PackedTensor, fence, refuse
+from nvkern.torch.parameters import Parameters
 from nvkern.torch.rounding import is_exporting, may_round
 from nvkern.weights.packed import PackedWeight
 
@@ -24,6 +25,7 @@ class PackedLayer(torch.nn.Module):
     def _hold(self, weights: tuple, biases: tuple, fp8_activations: bool) -> None:
         """The part of `__init__` that comes after the checks of the sizes."""
         torch.nn.Module.__init__(self)
+        self._parameters = Parameters()
         self._arrived: dict[str, Entries] = {}  # by weight, while some of its tensors have not
         self.fp8_activations = checks.flag("fp8_activations", fp8_activations)
         for (name, bias_name), weight, bias in zip(self._NAMES.items(), weights, biases, strict=True):
@@ -129,7 +131,9 @@ class PackedLayer(torch.nn.Module):
             )
         prepare_for_saving()
         state = TORCH_LAYER.upgraded(state, version)
-        super().__setstate__(state["module"] | {"_arrived": {}})
+        super().__setstate__(
+            state["module"] | {"_arrived": {}, "_parameters": Parameters(state["module"]["_parameters"])}
+        )
         for name, bias_name in self._NAMES.items():
             bias = state["biases"][bias_name]
             self._parameters[name] = PackedTensor(state["weights"][name])

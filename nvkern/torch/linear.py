@@ -11,6 +11,7 @@ from nvkern.ops.linear.linear import LINEAR
 from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.layer import PackedLayer, checked_dtype, half, wants_gradient, wrapped
 from nvkern.torch.packed_tensor import PackedTensor, described, refuse
+from nvkern.torch.parameters import loaded_weight
 from nvkern.torch.rounding import FEWEST_TOKENS, rounds
 from nvkern.weights.packed import PackedWeight
 
@@ -68,8 +69,8 @@ class Linear(PackedLayer, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         parameters = self._parameters  # `self.weight` would take a microsecond
-        weight, bias = parameters.get("weight"), parameters.get("bias")
-        if not isinstance(weight, PackedTensor) or not weight.options:
+        weight, bias = loaded_weight(parameters, "weight"), parameters.get("bias")
+        if weight is None:
             self._refuse_to_run()
         if torch.is_grad_enabled() and type(input) is not torch.fx.Proxy and wants_gradient(input, weight, bias):
             with torch.no_grad():
@@ -81,10 +82,9 @@ class Linear(PackedLayer, torch.nn.Linear):
             input = half(input, "Linear")
         if not weight.is_joined:
             return product(input, weight, bias, self.fp8_activations)
-        form: Any = weight.form
-        start, stop = form.first_row, form.first_row + form.own.n
-        padded = None if bias is None else torch.nn.functional.pad(bias, (start, form.whole.n - stop))
-        return product(input, weight, padded, self.fp8_activations)[..., start:stop].contiguous()
+        padding = weight.start, weight.form.whole.n - weight.stop
+        padded = None if bias is None else torch.nn.functional.pad(bias, padding)
+        return product(input, weight, padded, self.fp8_activations)[..., weight.start : weight.stop].contiguous()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._format_repr()}"

@@ -51,6 +51,8 @@ class PackedTensor(torch.Tensor):
     form: Form
     options: tuple  # those that describe `packed` to an op; empty until it has values
     is_joined: bool
+    start: int  # its rows in `packed` are these
+    stop: int
     _is_hf_initialized = True  # or transformers would fill it with random values
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -92,6 +94,7 @@ class PackedTensor(torch.Tensor):
     def become(self, packed: torch.Tensor, form: Form) -> None:
         """The shape, the dtype and the device must stay."""
         self.packed, self.form, self.is_joined = packed, form, form.whole is not None
+        self.start, self.stop = form.first_row, form.first_row + form.own.n
         # torch.compile compares this at each call, and plain tuples are compared without running Python.
         self._context = tuple(tuple(vars(each).values()) if isinstance(each, Description) else each for each in form)
         self.options = (form.whole or form.own).options if form.is_loaded else ()

@@ -64,7 +64,8 @@ def _calls(module: Any, parent: torch.nn.Module) -> Calls:
     if isinstance(module, Linear):
         yield from _products(module, None)
     elif isinstance(module, GatedMlp):
-        yield from _products(module._fusion.gated.layers[0], module._fusion.gated.activation)
+        if isinstance(gate := getattr(module, module._fusion.gated.layers[0]), Linear):
+            yield from _products(gate, module._fusion.gated.activation)
     elif isinstance(module, Experts):
         # Its plans depend on how many experts a token has, which only the modules around it know.
         holders = parent, *parent.children()

@@ -141,6 +141,17 @@ def test_joined_layers_stay_one_launch_where_gradients_pass():
         assert torch.equal(*(torch.autograd.grad(each(x).square().sum(), x)[0] for each in (model, apart)))
 
 
+@pytest.mark.parametrize(("make", "one", "other"), [(Attention, "k", "v"), (Mlp, "gate", "up")])
+def test_joined_layers_may_be_swapped_or_replaced(make, one, other):
+    (model, apart), x, dense = fused_and_not(make()), rows(), make().bfloat16()
+    for each in (model, apart):
+        each._modules[one], each._modules[other] = each._modules[other], each._modules[one]
+    assert torch.equal(model(x), apart(x))
+    for each in (model, apart):
+        setattr(each, one, getattr(dense, one))
+    assert torch.equal(model(x), apart(x))
+
+
 def test_a_layer_called_alone_never_gets_an_old_result():
     (model, apart), x = fused_and_not(Attention()), rows()
     model.q(x)

@@ -179,6 +179,28 @@ def test_a_fused_model_compiles_whole_and_its_weights_are_static_inputs(family):
     assert inputs and all(node.meta["tensor_dict"]["_dynamo_static_input_type"] for node in inputs)
 
 
+@torch.no_grad()
+def test_a_compiled_model_follows_its_parameters_however_they_change():
+    model, x = mlp(), rows()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), model(x))
+    for change in (
+        lambda other: model.load_state_dict(other.state_dict()),
+        lambda other: model[0]._parameters.update(weight=other[0].weight),
+        lambda other: setattr(model[2].weight, "data", other[2].weight),
+        lambda other: accelerate.utils.set_module_tensor_to_device(model, "0.weight", "cpu", other[0].weight),
+    ):
+        before = model(x)
+        change(mlp())
+        assert torch.equal(compiled(x), model(x)) and not torch.equal(model(x), before)
+    other = mlp()
+    swapped = torch.compile(
+        lambda: torch.func.functional_call(model, dict(other.named_parameters()), x), backend="eager"
+    )
+    assert torch.equal(swapped(), other(x)) and torch.equal(compiled(x), model(x))
+    assert torch.equal(torch.compile(copy.deepcopy(other), backend="eager", fullgraph=True)(x), other(x))
+
+
 def test_a_compiled_layer_passes_gradients():
     model, x = mlp(), rows().requires_grad_()
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)

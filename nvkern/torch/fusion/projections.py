@@ -13,9 +13,11 @@ from nvkern.torch.fusion.fused import Fused
 from nvkern.torch.layer import half, wants_gradient
 from nvkern.torch.linear import NO_LIMIT, Linear, product
 from nvkern.torch.packed_tensor import PackedTensor, join
+from nvkern.torch.parameters import loaded_weight
 from nvkern.torch.sources import gate_of, has_hooks
-from nvkern.weights.description import STRIP_ROWS
+from nvkern.weights.description import OPTIONS, STRIP_ROWS
 
+_ROWS = list(OPTIONS).index("n")
 _ACT, _LIMIT = r"(?P<act>[\w.]+)", r"self\.(?P<limit>\w+)"
 _GATES_AND_UPS = (
     (rf"{_ACT}\(self\.(?P<gate>\w+)\(x\)\)", r"self\.(?P<up>\w+)\(x\)"),
@@ -35,23 +37,29 @@ _GATED_MLPS = [
 ]
 
 
-def joint_arguments(layers: Sequence[Linear], x: torch.Tensor) -> tuple[Any, Any, Any, bool] | None:
-    """Those of `product` for layers whose weights were joined, if one product can still stand for all of theirs."""
-    first, may_round, biases = layers[0]._parameters.get("weight"), layers[0].fp8_activations, []
+def joint_arguments(layers: Sequence[Any], x: torch.Tensor) -> tuple[Any, Any, Any, bool] | None:
+    """Those of `product`, if these are still layers whose weights are, in this order, all the rows of one buffer."""
+    first: Any = None
+    rows, biases = 0, []
     for layer in layers:
-        weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-        if not isinstance(weight, PackedTensor) or not weight.options or weight.packed is not first.packed:
+        if type(layer) is not Linear or (weight := loaded_weight(layer._parameters, "weight")) is None:
             return None
-        if layer.fp8_activations != may_round or (torch.is_grad_enabled() and wants_gradient(x, weight, bias)):
+        first, bias = weight if first is None else first, layer._parameters.get("bias")
+        if weight.packed is not first.packed or weight.start != rows:
+            return None
+        if layer.fp8_activations != layers[0].fp8_activations or (
+            torch.is_grad_enabled() and wants_gradient(x, weight, bias)
+        ):
             return None
         if bias is not None:
             biases.append(bias)
-    if 0 < len(biases) < len(layers):
+        rows = weight.stop
+    if rows != first.options[_ROWS] or 0 < len(biases) < len(layers):
         return None
     if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
         x = half(x, "Linear")
     # They are joined at each call, since anyone may write to a parameter or replace it.
-    return x, first, torch.cat(biases) if biases[1:] else biases[0] if biases else None, may_round
+    return x, first, torch.cat(biases) if biases[1:] else biases[0] if biases else None, layers[0].fp8_activations
 
 
 class SharedInput:
@@ -60,8 +68,7 @@ class SharedInput:
     At other times each computes for itself, since nothing tells whether an input has changed since the last call.
     """
 
-    def __init__(self, widths: Sequence[int], may_stride: bool) -> None:
-        self.widths = tuple(widths)
+    def __init__(self, may_stride: bool) -> None:
         self.may_stride = may_stride  # whether that module takes results whose rows lie apart
         self.layers: Sequence[Linear] | None = None  # only while it runs, or they would be in a cycle
         self.results: tuple[torch.Tensor, list] | None = None  # with their input
@@ -75,22 +82,24 @@ class SharedInput:
             if results is None or results[0] is not x or results[1][index] is None:
                 if (arguments := joint_arguments(layers or (), x)) is None:
                     return None
-                results = self.results = x, list(product(*arguments).split_with_sizes(self.widths, -1))
+                widths = [each.out_features for each in layers or ()]
+                results = self.results = x, list(product(*arguments).split_with_sizes(widths, -1))
             result, results[1][index] = results[1][index], None
             return result if self.may_stride else result.contiguous()
         return None
 
 
+# These name a module's children, since torch.compile guards in Python each object that it reaches in two ways.
 class Gated(NamedTuple):
-    children: tuple[tuple[str, torch.nn.Module], ...]  # those that the one product stands for
-    layers: tuple[Linear, ...]
+    layers: tuple[str, ...]
+    act: tuple[str, torch.nn.Module] | None  # unless it is a function
     down: str
     activation: str
     limit: str | None  # the attribute that has it
 
 
 class Projections(NamedTuple):
-    groups: tuple[tuple[SharedInput, tuple[Linear, ...]], ...]
+    groups: tuple[tuple[str, ...], ...]
     gated: Any = None  # a `Gated`, in a gated MLP
 
 
@@ -98,13 +107,16 @@ class SharesInputs(Fused):
     _fusion: Projections
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        groups = self._fusion.groups
-        for shared, layers in groups:
-            shared.layers = layers
+        opened = []
+        for names in self._fusion.groups:
+            layers = [_unwrapped(self._modules.get(name)) for name in names]
+            if type(layers[0]) is Linear and (shared := layers[0]._shared) is not None:
+                shared.layers = layers
+                opened.append(shared)
         try:
             return super().forward(*args, **kwargs)
         finally:
-            for shared, _ in groups:
+            for shared in opened:
                 shared.layers = shared.results = None
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -124,47 +136,57 @@ class SharesInputs(Fused):
 class GatedMlp(SharesInputs):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         gated, modules = self._fusion.gated, self._modules
-        for name, child in gated.children:
-            if modules[name] is not child or has_hooks(child):  # an adapter has wrapped it, or someone is watching
+        layers = [modules[name] for name in gated.layers]
+        for layer in layers:
+            if has_hooks(layer):
                 return super().forward(*args, **kwargs)
-        if len(args) != 1 or kwargs or (arguments := joint_arguments(gated.layers, args[0])) is None:
+        if gated.act is not None and (modules[gated.act[0]] is not gated.act[1] or has_hooks(gated.act[1])):
+            return super().forward(*args, **kwargs)
+        if len(args) != 1 or kwargs or (arguments := joint_arguments(layers, args[0])) is None:
             return super().forward(*args, **kwargs)
         limit = NO_LIMIT if gated.limit is None else (float(getattr(self, gated.limit)),)
         return modules[gated.down](product(*arguments, gated.activation, limit))
 
 
+def _unwrapped(module: Any) -> Any:
+    """PEFT's adapters pass their input on to this layer."""
+    return module if module is None or type(module) is Linear else module._modules.get("base_layer", module)
+
+
 def fuse(module: torch.nn.Module) -> bool:
     layers = {
-        name: child
+        name: layer
         for name, child in module._modules.items()
-        if type(child) is Linear and not has_hooks(child) and isinstance(child._parameters.get("weight"), PackedTensor)
+        if type(layer := _unwrapped(child)) is Linear
+        and not has_hooks(layer)
+        and isinstance(layer._parameters.get("weight"), PackedTensor)
     }
     if not layers:
         return False
     if gated := _gated(module, layers):
         if len(gated.layers) == 1:
             return GatedMlp.adopt(module, Projections((), gated))
-        if group := _joined(gated.layers, may_stride=False):
-            return GatedMlp.adopt(module, Projections((group,), gated))
-        return False
+        is_joined = _join([layers[name] for name in gated.layers], may_stride=False)
+        return is_joined and GatedMlp.adopt(module, Projections((gated.layers,), gated))
     forward, groups = type(module).forward, []
     found = [use for use in reading.uses(forward) if use.child in layers]
     for argument in dict.fromkeys(use.argument for use in found):
         uses = [use for use in found if use.argument == argument]
-        if len(uses) > 1 and reading.sees_one_value(forward, uses):
-            groups.append(_joined([layers[use.child] for use in uses], all(use.only_splits_rows for use in uses)))
-    return any(groups) and SharesInputs.adopt(module, Projections(tuple(filter(None, groups))))
+        names, may_stride = tuple(use.child for use in uses), all(use.only_splits_rows for use in uses)
+        if len(uses) > 1 and reading.sees_one_value(forward, uses) and _join([*map(layers.get, names)], may_stride):
+            groups.append(names)
+    return bool(groups) and SharesInputs.adopt(module, Projections(tuple(groups)))
 
 
-def _joined(layers: Sequence[Linear], may_stride: bool) -> tuple[SharedInput, tuple[Linear, ...]] | None:
+def _join(layers: Sequence[Any], may_stride: bool) -> bool:
     if len({(layer.fp8_activations, layer.bias is None) for layer in layers}) > 1:
-        return None
+        return False
     if not join([layer.weight for layer in layers]):
-        return None
-    shared = SharedInput([layer.out_features for layer in layers], may_stride)
+        return False
+    shared = SharedInput(may_stride)
     for layer in layers:
         layer._shared = shared
-    return shared, tuple(layers)
+    return True
 
 
 def _gated(module: torch.nn.Module, layers: dict[str, Linear]) -> Gated | None:
@@ -198,5 +220,4 @@ def _gated(module: torch.nn.Module, layers: dict[str, Linear]) -> Gated | None:
         return None
     if (gate := gate_of(lambda gate, up: act(gate) * up, [None])) is None:
         return None
-    children = tuple((name, module._modules[name]) for name in (*names, *path * is_module))
-    return Gated(children, tuple(layers[name] for name in names), found["down"], gate.activation, limit)
+    return Gated(tuple(names), (path[0], act) if is_module else None, found["down"], gate.activation, limit)
