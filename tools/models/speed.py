@@ -2,27 +2,27 @@
 
     python -m tools.models.speed [llama] [qwen3] [--weights bf16 int4 fp8 torchao] [--parts plain prefill static]
 
-llama and qwen3 have the shapes of Llama-3.1-8B and Qwen3-30B-A3B; qwen3:12 has only 12 of its layers. `plain` and
-`static` are the milliseconds of a token with the default cache, and with a static one under torch.compile with no
-graph break. `prefill` is those of a prompt of 2,048 tokens. Each model has a process of its own, so that they compile
-at once, and they take turns to be timed. All of them must fit the GPU together.
+llama and qwen3 have the shapes of Llama-3.1-8B and Qwen3-30B-A3B; qwen3:12 has only 12 of its layers.
+
+plain    a token, with the default cache
+prefill  a prompt of 2,048 tokens
+static   a token, with a static cache under torch.compile, with no graph break. It is timed with the host waiting for
+         each token, as in transformers 5.17, and with the host a step ahead, as in 5.27
+
+Each model has a process of its own, so that they compile at once. They are timed in turns, and the best round counts.
 """
 
 import argparse
 import contextlib
 import itertools
 import multiprocessing
-import queue
 import statistics
 import sys
-import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
-
-from nvkern.runtime.files import locked
+from unittest import mock
 
 MODELS = {
     "llama": {
@@ -51,8 +51,7 @@ MODELS = {
 TINY = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
 FORMATS: dict[str, dict] = {"int4": {"format": "int4"}, "fp8": {"format": "fp8_128x128", "fp8_activations": True}}
 WEIGHTS, PARTS = ("bf16", *FORMATS, "torchao"), ("plain", "prefill", "static")
-PROMPT_TOKENS, PREFILL_TOKENS, STEPS, ROUNDS = 128, 2048, 20, 2
-_TURNS = Path(tempfile.gettempdir(), "nvkern-speed.lock")  # also among several runs of this script
+PROMPT_TOKENS, PREFILL_TOKENS, STEPS, ROUNDS = 128, 2048, 14, 3
 
 
 def _quantizer(weights: str) -> Callable[[Any], Any]:
@@ -95,8 +94,22 @@ def build(name: str, weights: str, device: str) -> Any:
 
 
 class Timer:
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    """It lives in a model's own process. Each part gives milliseconds, by part and weights."""
+
+    def __init__(self, name: str, weights: str, device: str) -> None:
+        self.name, self.weights, self.device = name, weights, device
+
+    def warm_up(self) -> None:
+        """One layer needs the same kernels as all, and leaves the GPU's memory to the models that come earlier."""
+        import torch
+
+        import nvkern.torch
+
+        nvkern.torch.warm_up(build(self.name.partition(":")[0] + ":1", self.weights, self.device))
+        torch.cuda.empty_cache()
+
+    def build(self) -> None:
+        self.model = build(self.name, self.weights, self.device)
 
     def _generate(self, prompt_tokens: int, steps: int, **options: Any) -> list[float]:
         """The milliseconds at which the device had each step's logits."""
@@ -123,76 +136,133 @@ class Timer:
         times = self._generate(PROMPT_TOKENS, STEPS, **options)
         return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
-    def plain(self) -> float:
-        return self._token_ms()
+    def _also_fused(self, time_ms: Callable[[], float]) -> dict[str, float]:
+        """bf16 after `fuse` shows how much of a gain is not the weights'."""
+        import nvkern.torch
+        from nvkern.torch.fusion.fused import Fused
 
-    def prefill(self) -> float:
-        return self._generate(PREFILL_TOKENS, 1)[0]
-
-    def static(self) -> float:
-        from transformers import CompileConfig
-
-        config = CompileConfig(fullgraph=True)
-        config._compile_all_devices = True
-        return self._token_ms(cache_implementation="static", compile_config=config)
-
-    def best(self, part: str) -> float:
-        """A first run compiles. The least of the others is the one that the other processes disturbed least."""
-        getattr(self, part)()
-        with locked(_TURNS, 600):
-            return min(getattr(self, part)() for _ in range(ROUNDS))
-
-    def profile(self, part: str) -> str:
-        import torch
-
-        with locked(_TURNS, 600), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
-            getattr(self, part)()
-        kernels = sorted(run.key_averages(), key=lambda each: -each.device_time_total)[:16]
-        return "".join(f"\n{k.device_time_total / 1e3:9.2f} ms {k.count:6} x {k.key[:110]}" for k in kernels)
-
-
-def _results(name: str, weights: str, arguments: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
-    import torch
-
-    import nvkern.torch
-    from nvkern.torch.fusion.fused import Fused
-
-    timer = Timer(model := build(name, weights, arguments.device))
-    yield weights, "built", f"{sum(each.nbytes for each in model.parameters()) / 1e9:.2f} GB"
-    if weights in FORMATS:
-        nvkern.torch.warm_up(model)
-        yield weights, "warmed up", ""
-    for part in arguments.parts:
-        if (weights, part) == ("fp8", "static"):  # a compile takes minutes, and FP8 is there for its prefill
-            continue
-        yield weights, part, timer.best(part)
-        if weights == "bf16" and part != "static":  # how much of a gain is not the weights'
-            nvkern.torch.fuse(model)
-            yield "bf16, fused", part, timer.best(part)
-            for module in [each for each in model.modules() if isinstance(each, Fused)]:
+        times = {"": time_ms()}
+        if self.weights == "bf16":
+            nvkern.torch.fuse(self.model)
+            times[", fused"] = time_ms()
+            for module in [each for each in self.model.modules() if isinstance(each, Fused)]:
                 module.unfuse()
-        if arguments.device == "cuda" and (skips := torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]):
-            yield weights, "FAILED", f"{skips} graphs ran without CUDA graphs"
-        if arguments.profile and weights in FORMATS and part != "plain":
-            yield weights, f"kernels of {part}", timer.profile(part)
+        return times
+
+    def plain(self) -> dict[tuple[str, str], float]:
+        return {("plain", self.weights + how): ms for how, ms in self._also_fused(self._token_ms).items()}
+
+    def prefill(self) -> dict[tuple[str, str], float]:
+        times = self._also_fused(lambda: self._generate(PREFILL_TOKENS, 1)[0])
+        return {("prefill", self.weights + how): ms for how, ms in times.items()}
+
+    def static(self) -> dict[tuple[str, str], float]:
+        import torch
+        from transformers import CompileConfig
+        from transformers.generation.utils import DeferredStopCheck
+
+        config, times = CompileConfig(fullgraph=True), {}
+        config._compile_all_devices = True
+        for part, is_ahead in ("static, waiting", False), ("static, ahead", self.device == "cuda"):
+            with mock.patch.object(DeferredStopCheck, "is_supported", return_value=is_ahead):
+                times[part, self.weights] = self._token_ms(cache_implementation="static", compile_config=config)
+        if self.device == "cuda" and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
+            raise RuntimeError("the compiled model runs without CUDA graphs")
+        return times
 
 
-def _work(name: str, weights: str, arguments: argparse.Namespace, results: Any) -> None:
-    try:
-        for result in _results(name, weights, arguments):
-            results.put((name, *result))
-    except Exception:  # the other models are still worth their run
-        results.put((name, weights, "FAILED", traceback.format_exc(-12)[-3000:]))
-    results.put(None)
+def _serve(timer: Timer, pipe: Any) -> None:
+    while method := pipe.recv():
+        try:
+            pipe.send(getattr(timer, method)())
+        except Exception:  # the other models are still worth their run
+            pipe.send(traceback.format_exc(-12)[-3000:])
+
+
+class Run:
+    """The processes, by model and weights, and the best times so far."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.start, self.seconds, self.passed = time.monotonic(), arguments.seconds, True
+        self.workers: dict[tuple[str, str], tuple[Any, Any]] = {}
+        self.times: dict[tuple[str, str, str], float] = {}
+        context = multiprocessing.get_context("spawn")
+        for job in itertools.product(arguments.models, arguments.weights):
+            if job[1] != "torchao" or job[0].startswith("llama"):  # `quantize_` passes over experts
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_serve, args=(Timer(*job, arguments.device), theirs))
+                process.start()
+                theirs.close()
+                self.workers[job] = process, ours
+
+    def say(self, line: str) -> None:
+        print(f"{time.monotonic() - self.start:4.0f} s  {line}", flush=True)
+
+    def jobs(self, name: str | None = None) -> list[tuple[str, str]]:
+        return [job for job in self.workers if name in (None, job[0])]
+
+    def ask(self, jobs: list[tuple[str, str]], method: str) -> None:
+        for job in jobs:
+            self.workers[job][1].send(method)
+
+    def answers(self, jobs: list[tuple[str, str]]) -> Iterator[dict]:
+        for job in jobs:
+            pipe, answer = self.workers[job][1], "it has run out of time, or was killed"
+            with contextlib.suppress(EOFError):
+                if pipe.poll(max(self.start + self.seconds - time.monotonic(), 0)):
+                    answer = pipe.recv()
+            if isinstance(answer, str):
+                self.say(f"{', '.join(job)} FAILED: {answer}")
+                self.passed = False
+                self.end(job)
+            else:
+                yield answer or {}
+
+    def together(self, name: str | None, method: str) -> None:
+        self.ask(jobs := self.jobs(name), method)
+        list(self.answers(jobs))
+
+    def in_turns(self, name: str, part: str) -> None:
+        for _ in range(ROUNDS):
+            times: dict[tuple[str, str], float] = {}
+            for job in self.jobs(name):
+                self.ask([job], part)
+                times |= next(self.answers([job]), {})
+            self.say(f"{name}: " + "; ".join(f"{' '.join(key)} {ms:.2f}" for key, ms in times.items()))
+            for (what, weights), ms in times.items():
+                self.times[name, what, weights] = min(ms, self.times.get((name, what, weights), ms))
+
+    def end(self, job: tuple[str, str]) -> None:
+        process, _ = self.workers.pop(job)
+        process.kill()
+        process.join()
+
+
+def measure(run: Run, names: list[str], parts: list[str]) -> None:
+    run.together(None, "warm_up")
+    run.say("the kernels are compiled")
+    for name in names:
+        run.together(name, "build")
+        for part in [each for each in parts if each != "static"]:
+            run.together(name, part)  # attention builds a plan for each new length
+            run.in_turns(name, part)
+        if (name, "fp8") in run.workers:  # it is there for its prefill
+            run.end((name, "fp8"))
+        if "static" in parts:  # tracing takes one core, so the next model need not wait for it
+            run.ask(run.jobs(name), "static")
+    for name in reversed(names) if "static" in parts else ():
+        list(run.answers(run.jobs(name)))
+        run.in_turns(name, "static")
+    for name in names[1:] if "static" in parts else ():  # now that nothing compiles
+        run.in_turns(name, "static")
 
 
 def _parsed() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", default=["llama"])
+    parser.add_argument("models", nargs="*", metavar="MODEL", default=["llama"], help="the largest first")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS[:3], help="torchao is its INT4")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=3600, help="after which it reports what it has")
-    parser.add_argument("--profile", action="store_true", help="list the kernels that take the most time")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries it out on tiny models")
     arguments = parser.parse_args()
     for name in arguments.models:
@@ -202,32 +272,17 @@ def _parsed() -> argparse.Namespace:
 
 
 def main() -> None:
-    arguments, context, start = _parsed(), multiprocessing.get_context("spawn"), time.monotonic()
-    results, jobs = context.Queue(), itertools.product(arguments.models, arguments.weights)
-    workers = [context.Process(target=_work, args=(*job, arguments, results)) for job in jobs]
-    for worker in workers:
-        worker.start()
-    times, running, passed = {}, len(workers), True
-    while running and time.monotonic() - start < arguments.seconds:
-        is_alive = any(worker.is_alive() for worker in workers)
-        with contextlib.suppress(queue.Empty):
-            if (result := results.get(timeout=0.5)) is None:
-                running -= 1
-                continue
-            name, weights, part, value = result
-            if part in PARTS:
-                times[name, part, weights], value = value, f"{value:.2f} ms"
-            passed &= part != "FAILED"
-            print(f"{time.monotonic() - start:5.0f} s  {name}, {weights}: {part} {value}", flush=True)
-            continue
-        if not is_alive:
-            break
-    for worker in workers:
-        worker.terminate()
-    for (name, part, weights), ms in sorted(times.items()):
-        ratio = f"{times[name, part, 'bf16'] / ms:5.2f}x" if (name, part, "bf16") in times else ""
-        print(f"{name:10} {part:8} {weights:12} {ms:8.2f} ms {ratio}")
-    sys.exit(f"{running} of the models did not finish" if running else not passed)
+    arguments = _parsed()
+    run = Run(arguments)
+    try:
+        measure(run, arguments.models, arguments.parts)
+    finally:
+        for job in run.jobs():
+            run.end(job)
+    for (name, part, weights), ms in sorted(run.times.items()):
+        ratio = f"{run.times[name, part, 'bf16'] / ms:5.2f}x" if (name, part, "bf16") in run.times else ""
+        print(f"{name:10} {part:16} {weights:12} {ms:8.2f} ms {ratio}")
+    sys.exit(not run.passed)
 
 
 if __name__ == "__main__":
