@@ -67,6 +67,8 @@ class Method:
         self, layer: Any, prefix: str, widths: Sequence[int], interleaved: bool = False
     ) -> tuple[str, Description]:
         """Returns the buffer's name and description. `widths` are the rows of each tensor that vLLM has joined."""
+        # A buffer is a little larger than the codes that it replaces, so their freed blocks would pile up unused.
+        torch.cuda.empty_cache()
         names = [name for name in self._stock_names if name.startswith(prefix) and name != f"{prefix}bias"]
         tensors = {name.removeprefix(prefix): getattr(layer, name).data for name in names}
         codes = next(key for key in _CODES if key in tensors)

@@ -44,7 +44,7 @@ class Engine:
 def test_each_group_is_compared_with_its_fastest_stock_engine(tmp_path, monkeypatch):
     monkeypatch.setattr(engine, "Engine", Engine)
     groups = [Case.parse(each) for each in ("llama,int4", "qwen3,fp8", "qwen3,int4")]
-    records = list(engine.run(groups, 70e9, math.inf, tmp_path, ()))
+    records = list(engine.run(groups, 80e9, math.inf, tmp_path, ()))
     assert [each["format"] for each in records] == ["int4"] * 6 + ["fp8"] * 3
     assert ["failed" in each for each in records] == [False, True] + [False] * 4 + [True] * 3
     assert records[0]["speed_up"] == records[3]["speed_up"] == {"decode_1": 1.5, "decode_32": 1.5, "prefill": 1.5}

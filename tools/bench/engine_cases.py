@@ -16,7 +16,7 @@ BATCHES = 1, 32
 PROMPT_TOKENS = 128
 _TIMED_STEPS, _SPARE_STEPS = 48, 8  # the spare ones come before and after, while the scheduler's queue fills and drains
 _KV_CACHE_BYTES = 2**30
-_OTHER_BYTES = 2 * 2**30  # the context, activations and graphs of one engine
+_OTHER_BYTES = 4 * 2**30  # the context, activations and graphs of one engine, and its repacking
 
 MODELS: dict[str, dict[str, Any]] = {
     # Llama-3.1-8B
