@@ -24,11 +24,15 @@ constexpr int REGISTERS<FromAmax<Nvfp4>, 2> = NVKERN_LEVEL == 90 ? 56 : 64;
 
 template <class Quantizer, int ROWS>
 __global__ void __maxnreg__((REGISTERS<Quantizer, ROWS>)) quantize_blocks(const __grid_constant__ Params p) {
-  const auto spans = pinned(own_spans<SPAN, ROWS>(p.problem));
+  const auto spans = own_spans<SPAN, ROWS>(p.problem);
   const auto input = wait_for_input(p, spans);
   const Quantizer quantizer(p);
   quantize_spans(quantizer, p, spans, load_values<SPAN>(input));
 }
+
+// The same value, from a shuffle, so that it stays in a register. The compiler would work an index out again before a
+// store, from special registers and constants, whose reads then queue behind other warps' loads and stores.
+DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
 
 // One thread block for each row, or each group of more than 128 values; a stack is one tall matrix. What the registers
 // cannot hold is read twice: for the scale, and to quantise.

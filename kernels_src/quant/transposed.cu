@@ -3,42 +3,21 @@
 #include "ptx/cluster.cuh"
 #include "quant/tiles.cuh"
 
-// A block's tiles: DOWN strips by ACROSS segments.
-template <int ROWS, int DOWN, int ACROSS>
-struct Patch {
-  const Params& p;
-  u8* tiles;
-  u32 top, segment;
-
-  DEVICE Strip<ROWS> strip(int i) const { return {p, top + i % DOWN * ROWS}; }
-  DEVICE u32 segment_of(int i) const { return segment + i / DOWN; }
-  DEVICE u8* tile(int i) const { return tiles + i * strip(0).tile_bytes(); }
-
-  template <int I = 0, class Quantizer>
-  DEVICE void quantize(const Quantizer& quantizer) const {
-    wait_for_tiles<DOWN * ACROSS - 1 - I>();
-    quantize_spans(quantizer, p, strip(I).spans(segment_of(I)), strip(I).values(tile(I)));
-    if constexpr (I + 1 < DOWN * ACROSS) quantize<I + 1>(quantizer);
-  }
-};
-
-// Neighbours in the grid should read adjacent memory, and also write it. So they take a band of 2^band_log2 patches
-// across, and then those below. The grid's z counts the bands, of which the last may pass the row's end.
-template <class Quantizer, int ROWS, int DOWN, int ACROSS>
+// One thread block for each tile. Neighbours in the grid take a band of 2^band_log2 segments, strip by strip. The
+// grid's z counts the bands, of which the last may pass the row's end.
+template <class Quantizer, int ROWS>
 __global__ void __launch_bounds__(4 * ROWS, 256 / ROWS) transposed_blocks(const __grid_constant__ Params p) {
-  extern __shared__ __align__(128) u8 tiles[];
-  const u32 across = (blockIdx.z << p.band_log2) + (blockIdx.x & ((1 << p.band_log2) - 1));
-  const Patch<ROWS, DOWN, ACROSS> patch = {p, tiles, (blockIdx.x >> p.band_log2) * (DOWN * ROWS), across * ACROSS};
-  if (blockIdx.z * gridDim.x + blockIdx.x < p.problem.prefetching_blocks) {
-#pragma unroll
-    for (int i = 0; i < DOWN * ACROSS; ++i) patch.strip(i).prefetch(patch.segment_of(i));
-  }
+  extern __shared__ __align__(128) u8 tile[];
+  const Strip<ROWS> strip(p, (blockIdx.x >> p.band_log2) * ROWS);
+  const u32 segment = (blockIdx.z << p.band_log2) + (blockIdx.x & ((1 << p.band_log2) - 1));
+  if (blockIdx.z * gridDim.x + blockIdx.x < p.problem.prefetching_blocks) strip.prefetch(segment);
   griddep_wait();
   griddep_launch_dependents();
 
-#pragma unroll
-  for (int i = 0; i < DOWN * ACROSS; ++i) patch.strip(i).copy(patch.tile(i), patch.segment_of(i));
-  patch.quantize(Quantizer(p));
+  strip.copy(tile, segment);
+  const Quantizer quantizer(p);
+  wait_for_tiles();
+  quantize_spans(quantizer, p, strip.spans(segment), strip.values(tile));
 }
 
 constexpr int MAX_THREADS = 512, MAX_RANKS = 8;
@@ -152,11 +131,6 @@ __global__ void __launch_bounds__(MAX_THREADS, Rule::WHOLE_ROW ? 2 : 1)
       reaches[0].include(extremes[0]), reaches[1].include(extremes[1]);
     });
     if (round.first + p.slots >= end) break;
-  }
-  // Device memory would idle while a wave of clusters exchanges and stores, so the next wave's tiles now go to L2.
-  if (p.ahead) {
-    const Strip<ROWS> later(p, strip.top + p.ahead * ROWS);
-    round.for_each([&](u8*, u32 segment) { later.prefetch(segment); });
   }
   reaches = exchange.total(reaches, rank, ranks);
   const Rule rules[2] = {{p, reaches[0]}, {p, reaches[1]}};

@@ -26,23 +26,10 @@ struct Params {
   float* partials;
   const float* given_scale;  // one for each matrix
   int group_size, groups;    // where a row has scales of its own: the most values that share one, and their number
-  int band_log2, ranks_log2, rank_tiles, slots, ahead;  // as quant/transposed.cu explains
-  Target global_scale;                                  // a row for each matrix
+  int band_log2, ranks_log2, rank_tiles, slots;  // as quant/transposed.cu explains
+  Target global_scale;                           // a row for each matrix
   Target zero_point;
 };
-
-// The same value, from a shuffle, so that it stays in a register. The compiler would work an index out again just
-// before a store, from special registers and constants, whose reads then queue behind other warps' loads and stores.
-DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
-
-// For spans of adjacent rows.
-template <int COUNT>
-DEVICE Array<Span, COUNT> pinned(Array<Span, COUNT> spans) {
-  const u32 row = COUNT > 1 ? pinned(spans[0].row) : spans[0].row;
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) spans[i].row = row + i;
-  return spans;
-}
 
 template <int BITS, int WORDS>
 DEVICE void store_data(const Params& p, const Span& span, const Words<WORDS>& codes) {

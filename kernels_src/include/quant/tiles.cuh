@@ -132,9 +132,7 @@ struct Strip {
   }
 };
 
-// Until all but the last PENDING copies have landed.
-template <int PENDING = 0>
 DEVICE void wait_for_tiles() {
-  cp_async_wait<PENDING>();
+  cp_async_wait<0>();
   __syncthreads();
 }

@@ -9,7 +9,6 @@ from nvkern.core.plan import Arguments, Plan
 from nvkern.ops.quant import quantize_launches as launches
 from nvkern.ops.quant import spans
 from nvkern.ops.quant.quantize_launches import ROW_RULES
-from nvkern.ops.quant.quantized_formats import TENSOR_SCALED
 from nvkern.runtime.gpu import Gpu
 from nvkern.runtime.launch import MAX_GRID
 from nvkern.runtime.sources import Variant, variant
@@ -19,24 +18,18 @@ _MAX_RANKS_LOG2 = 3
 _EXCHANGE_BYTES = 5248  # the static shared memory of transposed_rows, at most
 _SHARE_BYTES = 65536  # of a strip, that a block can hold with two others on its SM
 
-Patch = tuple[int, int, int]  # the rows of a strip, and a block's tiles down and across
 
-
-def _block_kernel(rule: str, patch: Patch) -> Variant:
-    return variant(FILE, "transposed_blocks", rule, *patch)
+def _block_kernel(rule: str, rows: int) -> Variant:
+    return variant(FILE, "transposed_blocks", rule, rows)
 
 
 def _row_kernel(format: str, rows: int) -> Variant:
     return variant(FILE, "transposed_rows", ROW_RULES[format], rows)
 
 
-def _patches(format: str) -> list[Patch]:
-    """The default first."""
-    if format == "fp8_128x128":
-        return [(128, 1, 1)]
-    if format in TENSOR_SCALED:
-        return [(64, 1, 1), (32, 1, 1)]
-    return [(64, 1, 1), (32, 1, 1), (64, 2, 1), (64, 1, 2), (64, 2, 2), (32, 2, 1), (32, 2, 2), (128, 1, 2)]
+def _block_rows(format: str) -> tuple[int, ...]:
+    """The default first. MXFP4 has more arithmetic, and small blocks hide that best."""
+    return {"fp8_128x128": (128,), "mxfp4": (32, 64)}.get(format, (64, 32))
 
 
 def _strip_rows(format: str) -> tuple[int, ...]:
@@ -45,7 +38,7 @@ def _strip_rows(format: str) -> tuple[int, ...]:
 
 
 def variants(format: str) -> list[Variant]:
-    blocks = [_block_kernel(rule, _patches(format)[0]) for rule in launches.block_rules(format)]
+    blocks = [_block_kernel(rule, _block_rows(format)[0]) for rule in launches.block_rules(format)]
     return [*blocks, *(_row_kernel(format, rows) for rows in _strip_rows(format))]
 
 
@@ -55,22 +48,17 @@ def _tile_bytes(a: Arguments, rows: int) -> int:
 
 def _block_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     (matrices, _, columns), rule = spans.stack_shape(a.x), launches.block_rule(a)
-    for (rows, down, across), band in itertools.product(_patches(a.format), (0, 2)):
-        if (shared_bytes := down * across * _tile_bytes(a, rows)) > gpu.shared_bytes:
-            continue
-        count = ceil_div(spans.segments(columns), across)
-        band_log2 = max(band, ((count - 1) // MAX_GRID[2]).bit_length())
-        grid = (ceil_div(launches.covered_rows(a), rows * down) << band_log2, matrices, ceil_div(count, 1 << band_log2))
-        main = launches.launch(a, gpu, _block_kernel(rule, (rows, down, across)), grid, 4 * rows, band_log2=band_log2)
-        config = {"rows": rows, "down": down, "across": across, "band": 1 << band}
-        yield launches.block_plan(a, gpu, config, replace(main, shared_bytes=shared_bytes))
+    segments, bands_log2 = spans.segments(columns), (2, 0) if a.format == "fp8_128x128" else (0, 2)
+    for rows, wanted_log2 in itertools.product(_block_rows(a.format), bands_log2):
+        band_log2 = max(wanted_log2, ((segments - 1) // MAX_GRID[2]).bit_length())
+        grid = (ceil_div(launches.covered_rows(a), rows) << band_log2, matrices, ceil_div(segments, 1 << band_log2))
+        main = launches.launch(a, gpu, _block_kernel(rule, rows), grid, 4 * rows, band_log2=band_log2)
+        config = {"rows": rows, "band": 1 << wanted_log2}
+        yield launches.block_plan(a, gpu, config, replace(main, shared_bytes=_tile_bytes(a, rows)))
 
 
-def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int, ahead: int) -> Plan:
-    """The smallest cluster whose blocks need no more than this much shared memory, or else the largest.
-
-    Each prefetches for the one that is `ahead` percent of a wave after it.
-    """
+def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int) -> Plan:
+    """The smallest cluster whose blocks need no more than this much shared memory, or else the largest."""
     matrices, tile_bytes = spans.stack_shape(a.x)[0], _tile_bytes(a, rows)
     tiles = spans.segments(launches.group_size(a))
     needed = ceil_div(tiles, max(1024 * kilobytes // tile_bytes, 1))
@@ -79,11 +67,10 @@ def _row_plan(a: Arguments, gpu: Gpu, rows: int, kilobytes: int, threads: int, a
     if slots * tile_bytes + _EXCHANGE_BYTES > gpu.shared_bytes:
         slots = (gpu.shared_bytes_each(2) - _EXCHANGE_BYTES) // tile_bytes
     threads = min(threads, 4 * rows * slots)
-    wave = gpu.sms * min(gpu.shared_bytes // (slots * tile_bytes + _EXCHANGE_BYTES), 1024 // threads) >> ranks_log2
     grid = (ceil_div(a.x.shape[-2], rows) * a.scale.shape[-1] << ranks_log2, matrices, 1)
-    shares = {"ranks_log2": ranks_log2, "rank_tiles": rank_tiles, "slots": slots, "ahead": wave * ahead // 100}
+    shares = {"ranks_log2": ranks_log2, "rank_tiles": rank_tiles, "slots": slots}
     main = launches.launch(a, gpu, _row_kernel(a.format, rows), grid, threads, **shares)
-    config = {"rows": rows, "ranks": 1 << ranks_log2, "threads": threads, "ahead": ahead}
+    config = {"rows": rows, "ranks": 1 << ranks_log2, "threads": threads}
     return Plan(config, [replace(main, shared_bytes=slots * tile_bytes, cluster=(1 << ranks_log2, 1, 1))])
 
 
@@ -97,8 +84,8 @@ def _default_rows(a: Arguments, gpu: Gpu) -> int:
 
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     rows, seen = _default_rows(a, gpu), []
-    default = rows, 16 if rows == 16 else 32, 256, 0
-    for choice in default, *itertools.product((64, 32, 16), (16, 32, 64), (256, 512), (0, 50, 90)):
+    default = rows, 16 if rows == 16 else 32, 256
+    for choice in default, *itertools.product((64, 32, 16), (16, 32, 64), (256, 512)):
         if (plan := _row_plan(a, gpu, *choice)).config not in seen:
             seen.append(plan.config)
             yield plan
