@@ -65,6 +65,7 @@ def ragged_calls():
         calls.append(op_calls.gemm(gemm_cases.random_case(name, m, 136, 328, "input", layout=layout)))
     for name, layout in itertools.product(("fp8-e5m2-e4m3", "nvfp4-plain"), ("dense", "padded")):
         calls.append(op_calls.gemm(gemm_cases.random_case(name, 29, 136, 233, "input", layout=layout, any_k=True)))
+    calls.append(op_calls.gemm(gemm_cases.random_case("fp8-row-row", 29, 136, 0, "input")))  # K = 0 has its own kernel
     # Even an eighth of this K goes round the ring.
     for name, m in itertools.product(
         ("dense-bf16", "layer-bf16", "fp8-1x128-128x128", "fp8-1x128-1x128", "nvfp4-global"), GEMM_ROWS
