@@ -38,11 +38,13 @@ struct ClusterReduction {
 };
 
 // T is a Tile, of params.cuh. The launch chooses the number of warps, so that its blocks fill each SM's registers:
-// WARPS_PER_SM in all.
-template <class T, template <class> class Scheduler, int WARPS_PER_SM, class Terms>
+// WARPS_PER_SM in all. With LEAN, whole K tiles load with no tests. It is not for a tile that loads AHEAD, whose
+// arithmetic that branch would make wait for the loads.
+template <class T, template <class> class Scheduler, int WARPS_PER_SM, bool LEAN, class Terms>
 __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_constant__ Params launch) {
   using Sums = WarpSums<T::M, T::N>;
   constexpr int PARTS = 1 + Terms::GATED, COLUMNS = T::N / PARTS;  // of the output
+  constexpr bool SKIPS_TESTS = LEAN && NVKERN_LEVEL == 90;         // the others have no registers for it
   extern __shared__ float memory[];
   __shared__ ClusterReduction<T> reduction;
   const bool split = NVKERN_LEVEL >= 90 && gridDim.z > 1;
@@ -54,7 +56,8 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   }
   const int n0 = blockIdx.x * COLUMNS, n_end = u32(p.n) / PARTS;
   // The warps of a block, or of a cluster, take the K tiles in turn.
-  Position<T> at{p, int((blockIdx.z * blockDim.x + threadIdx.x) / 32), int(gridDim.z * blockDim.x / 32)};
+  const int warp = (blockIdx.z * blockDim.x + threadIdx.x) / 32;
+  Position<T> at{p, SKIPS_TESTS ? __shfl_sync(~0u, warp, 0) : warp, int(gridDim.z * blockDim.x / 32)};
   Tokens<T> tokens(p, at, tile);
   Strips<T, PARTS> strips;
   strips.start(p, at, n0);
@@ -75,12 +78,9 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   tokens.load(p, at);
 
   // In the epilogue a thread keeps to one column. The terms of its first output load now, to hide their latency.
-  const int column = threadIdx.x % COLUMNS, n = n0 + column;
-  int token = threadIdx.x / COLUMNS;
-  const int token_end = n < n_end ? tile.count : 0;
   Array<ColumnTerms<1>, PARTS> column_terms;
   Outputs<1> output;
-  if (token < token_end) {
+  if (const int token = threadIdx.x / COLUMNS, n = n0 + threadIdx.x % COLUMNS; token < tile.count && n < n_end) {
     column_terms = load_part_terms<1, PARTS>(epilogue, n, n_end);
     output.load(epilogue, tile.source(token), n, n_end);
   }
@@ -97,12 +97,18 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
     if (!more) griddep_launch_dependents();
     present.multiply(p, sums, tokens);
     if (!more) break;
-    if (!T::AHEAD) strips.load(p, at);
-    tokens.load(p, at);
+    const auto load = [&](const Position<T>& next) {
+      if (!T::AHEAD) strips.load(p, next);
+      tokens.load(p, next);
+    };
+    SKIPS_TESTS && (at.tile + 1) * T::K <= p.k ? load(at.as_whole()) : load(at);
   }
 
   const Sums warp_sums{reinterpret_cast<typename Sums::OfWarp*>(memory)};
-  warp_sums.leave(sums);
+  const u32 thread = thread_again();
+  const int column = thread % COLUMNS, n = n0 + column, token_end = n < n_end ? tile.count : 0;
+  int token = thread / COLUMNS;
+  warp_sums.leave(sums, thread);
   if (split) cluster_wait();
   __syncthreads();
   while (token < token_end) {

@@ -48,18 +48,17 @@ DEVICE void run_items(const Params& p, const TableTile& tile, int n0, int stop, 
     strips.multiply(p, sums, tokens);
     if (at.tile >= warps) {
       at.advance(), tokens.advance(at), strips.advance(at);
-      const Position<T> whole{p, at.tile, at.stride, at.k, true};
-      strips.load(p, whole), tokens.load(p, whole);
+      strips.load(p, at.as_whole()), tokens.load(p, at.as_whole());
       continue;
     }
 
     // Items take two buffers in turn, so that one barrier each is enough.
     const Sums warp_sums{reinterpret_cast<typename Sums::OfWarp*>(memory) + item++ % 2 * warps};
-    warp_sums.leave(sums);
+    const u32 thread = thread_again();
+    warp_sums.leave(sums, thread);
     sums = {};
     const Params own = tile.own(p);
     const Epilogue epilogue = Terms::only(own.epilogue);
-    const u32 thread = opaque(threadIdx.x);
     const int column = thread % COLUMNS, n = n0 + column, token_end = n < n_end ? tile.count : 0;
     int token = thread / COLUMNS;
     Array<ColumnTerms<1>, PARTS> column_terms;

@@ -22,6 +22,7 @@ DEVICE void consume(const Params& p, const Ring<C>& ring, u32 index) {
   typename C::Sums sums = {};
   pin(sums);  // ptxas serialises a loop of wgmmas whose sums are undefined, even if the first one ignores them
   u32 tiles_done = 0;
+  C::Store::before_wait(p, tile);
   wait_for_inputs(p);
   do {
     typename C::Store epilogue(p, ring, tile, tiles_done++);

@@ -44,6 +44,7 @@ _OTHER_CARDS = {
 # A cluster lies within one GPC, so the larger ones leave SMs idle. Of 132, this many take blocks, by their number on
 # an SM and in a cluster, as cuOccupancyMaxActiveClusters reports. Two clusters of 6 were measured to fit on fewer.
 _USABLE_SMS = np.array([[132, 132, 117, 120, 110, 102, 105, 120], [132, 132, 118.5, 124, 117.5, 105, 112, 120]]) / 132
+_LOOP_TOKENS = 4  # what the rest of gemm/small.cu's loop costs where decoding bounds it, in tokens to read
 
 
 class Hardware(NamedTuple):
@@ -286,12 +287,13 @@ def small_us(p: Problem, gpu: Gpu, t: small.Small, rates: Rates) -> Any:
     waves = ceil_div(per_sm, resident)
     rounds = ceil_div(ceil_div(p.k, tile_k), t.warps * t.splits)
     spare = np.clip(warps_per_sm // t.warps - per_sm, 0, per_sm) * gpu.has_pdl
+    token_loads = np.minimum(p.m, 16) + _LOOP_TOKENS * bool(p.format.packing and p.format.packing.bits == 4)
     busy_us = _slowest(
         block.softness,
         (per_sm + block.crowding * spare)
         * p.k
         / t.splits
-        * (t.strips * (form.k_us + form.second_group_k_us * has_two_groups) + form.token_k_us * np.minimum(p.m, 16)),
+        * (t.strips * (form.k_us + form.second_group_k_us * has_two_groups) + form.token_k_us * token_loads),
         waves * (block.block_us + rounds * form.round_us),
         1.0 * p.n * p.steps * weight_step_bytes(p.format) / (_bandwidth(gpu) * block.memory_share),
     )

@@ -16,6 +16,7 @@ from nvkern.runtime.sources import Variant, template, variant
 
 MOST_TOKENS = 256
 _LEAST_PAIR_K_TILES = 28  # with fewer, the exchange of sums costs more than the second block saves
+_BLOCK_ROUNDS = 1.5  # what a block's start and end take, in its K tiles
 
 
 class Registers(NamedTuple):
@@ -40,6 +41,11 @@ def _registers(form: Format, strips: int, groups: int) -> Registers:
     return Registers(units, False, 24 if form.record_bytes > 64 or (groups == 2 and is_heavy) else 32)
 
 
+def _is_lean(form: Format) -> bool:
+    """Whether the kernel is bound by its instructions."""
+    return form.packing is not None and form.packing.bits == 4
+
+
 def unit_k(form: Format) -> int:
     return (256 if form.line_rows > 1 else 512) // (form.packing.bits if form.packing else BITS[form.b])
 
@@ -58,7 +64,7 @@ def strip_counts(form: Format, terms: Terms) -> tuple[int, ...]:
 def kernel(form: Format, strips: int, groups: int, terms: Terms, scheduler: str = "InOrder") -> Variant:
     units, ahead, warps = _registers(form, strips, groups)
     tile = template("Tile", form.a, form.b, form.scale, strips, groups, units, ahead)
-    return variant("gemm/small.cu", "gemm_small", tile, scheduler, warps, terms)
+    return variant("gemm/small.cu", "gemm_small", tile, scheduler, warps, _is_lean(form) and not ahead, terms)
 
 
 def variants(form: Format, terms: Terms) -> list[Variant]:
@@ -102,7 +108,7 @@ def _groups(p: Product | Problem) -> int:
     return 1 if p.m <= 8 else 2
 
 
-def filling_warps(blocks: int, warps_per_sm: int, k_tiles: int, gpu: Gpu, few: int = 4) -> int:
+def filling_warps(blocks: int, warps_per_sm: int, k_tiles: int, gpu: Gpu, few: int) -> int:
     """Those of a block, so that one wave fills each SM; or `few`, for several waves."""
     warps = warps_per_sm // (blocks_per_sm := ceil_div(blocks, gpu.sms))
     return min(warps if warps > 1 and 6 * warps * blocks_per_sm >= 5 * warps_per_sm else max(warps, few), k_tiles)
@@ -170,12 +176,21 @@ def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
     """For packed weights, where as many warps as fit are the best."""
     tile_k, warps_per_sm = tile_k_and_warps(p.format, strips, _groups(p))
     tiles, k_tiles = ceil_div(p.n, STRIP_ROWS * strips) * ceil_div(p.m, 8 * _groups(p)), ceil_div(p.k, tile_k)
+    is_4_bit = p.format.packing is not None and p.format.packing.bits == 4
+
+    def of(splits: int) -> Small:
+        blocks, own_k_tiles = tiles * splits, ceil_div(k_tiles, splits)
+
+        def rounds(warps: int) -> float:
+            """A last wave that is part empty is no quicker, since its warps are too few to decode at full speed."""
+            return ceil_div(blocks, gpu.sms * (warps_per_sm // warps)) * (ceil_div(own_k_tiles, warps) + _BLOCK_ROUNDS)
+
+        few = min((4, 3, 5, 8), key=rounds) if is_4_bit else 4
+        return Small(filling_warps(blocks, warps_per_sm, own_k_tiles, gpu, few), splits, 0, strips)
+
     # A second strip only saves reading tokens, which beside 8-bit weights is not worth a split.
-    may_pair = strips == 1 or p.kind.terms.gated or (p.format.packing is not None and p.format.packing.bits == 4)
-    return [
-        Small(filling_warps(tiles * splits, warps_per_sm, ceil_div(k_tiles, splits), gpu), splits, 0, strips)
-        for splits in (1, 2)[: 1 + (gpu.has_clusters and tiles <= 2 * gpu.sms and k_tiles > 1 and may_pair)]
-    ]
+    may_pair = gpu.has_clusters and (strips == 1 or p.kind.terms.gated or is_4_bit)
+    return [of(1), of(2)] if may_pair and tiles <= 2 * gpu.sms and k_tiles > 1 else [of(1)]
 
 
 def choices(p: Problem, gpu: Gpu) -> list[list[Small]]:

@@ -26,6 +26,8 @@ struct Packing {
   static constexpr bool SCALES_SUMS = false;  // whether, in RUNS, it leaves its `scale(block, row)` to the caller
   template <class Half>
   static constexpr float SUM_FACTOR = 1.f;  // by which the decoded weights are too small
+  template <class Half>
+  static constexpr float UNSCALED_LOSS = 1.f;  // the same, but only where it leaves its scales to the caller
 };
 
 template <class B, class = void>

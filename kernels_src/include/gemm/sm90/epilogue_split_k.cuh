@@ -46,12 +46,16 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     if (const int m = tile.column + 8 * i; m < m_end() && e.scale_m.data && (e.scale_m.stride || i == 0)) {
       prefetch_l1(entry(e.scale_m, m));
     }
-    prefetch_addend<false>(e);
+    if (HAS_SPARE_REGISTERS) load_pair(e, token(i / 32), first_outputs);
+  }
+
+  static DEVICE void before_wait(const Params& p, const typename C::Scheduler& tile) {
+    prefetch_addend<false>(p, tile);
   }
 
   DEVICE void finish(const typename C::Sums& sums, Cursor&) {
     const Epilogue e = C::Terms::only(p.epilogue);
-    if (C::WIDTH > 16) prefetch_addend<true>(e);
+    if (C::WIDTH > 16) prefetch_addend<true>(p, tile);
     send(sums);
     if (!HAS_SPARE_REGISTERS) columns = load_columns(e);
     // With two warps a scheduler, each instruction costs several clocks, so the usual outputs get loops of their own.
@@ -69,11 +73,15 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   const Ring<C>& ring;
   const typename C::Scheduler& tile;
   ColumnTerms<4> columns;
+  Outputs<4> first_outputs[2] = {{1.f}, {1.f}};  // of the warp's first pair
 
   DEVICE int splits() const { return p.cluster.value; }
   DEVICE int m_end() const { return min(p.m, tile.column + p.tile_columns); }
   DEVICE int n_end() const { return min(p.n, tile.row + p.tile_rows); }
-  DEVICE int token(int slot) const { return tile.column + 2 * (slot * splits() + tile.rank); }
+  DEVICE int token(int slot) const { return token(p, tile, slot); }
+  static DEVICE int token(const Params& p, const typename C::Scheduler& tile, int slot) {
+    return tile.column + 2 * (slot * p.cluster.value + tile.rank);
+  }
   DEVICE u32 barrier() const { return shared_address(&ring.barriers->partials); }
 
   DEVICE int first_n() const {
@@ -82,13 +90,25 @@ struct SplitKEpilogue : PlainEpilogue<C> {
   }
 
   template <bool TO_L1>
-  DEVICE void prefetch_addend(const Epilogue& e) const {
-    if (const int n = tile.row + threadIdx.x % 8 * 16; e.addend && n < n_end()) {
+  static DEVICE void prefetch_addend(const Params& p, const typename C::Scheduler& tile) {
+    const Epilogue e = C::Terms::only(p.epilogue);
+    const int m_end = min(p.m, tile.column + p.tile_columns);
+    if (const int n = tile.row + threadIdx.x % 8 * 16; e.addend && n < min(p.n, tile.row + p.tile_rows)) {
 #pragma unroll 1
-      for (int j = threadIdx.x / 8, m; (m = token(j / 2) + j % 2) < m_end(); j += CONSUMER_THREADS / 8) {
+      for (int j = threadIdx.x / 8, m; (m = token(p, tile, j / 2) + j % 2) < m_end; j += CONSUMER_THREADS / 8) {
         const u8* sector = addend_at(e, m, output_column<RUN>(n));
         TO_L1 ? prefetch_l1(sector) : prefetch_l2(sector);
       }
+    }
+  }
+
+  template <int TYPE>
+  DEVICE void load_pair(const Epilogue& e, int m, Outputs<4, TYPE> (&outputs)[2]) const {
+    if (!e.addend && !e.scale_m.data) return;
+    const int n = first_n(), end = n < n_end() ? m_end() : 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (m + i < end) outputs[i].load(e, m + i, output_column<RUN>(n), p.n >> C::GATED);
     }
   }
 
@@ -147,20 +167,14 @@ struct SplitKEpilogue : PlainEpilogue<C> {
     const int column = output_column<RUN>(n), column_end = p.n >> C::GATED;
     const bool is_up = n & RUN;
     const u32 active = C::GATED ? __ballot_sync(~0u, n < n_end()) : 0;
-    Outputs<4, TYPE> outputs[2] = {{1.f}, {1.f}};
-    const auto load = [&](int m) {
-      if (!e.addend && !e.scale_m.data) return;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (m + i < end) outputs[i].load(e, m + i, column, column_end);
-      }
-    };
+    Outputs<4, TYPE> outputs[2] = {{first_outputs[0].scale, first_outputs[0].addends},
+                                   {first_outputs[1].scale, first_outputs[1].addends}};
     const auto store = [&](const Outputs<4, TYPE>& loaded, int m, const Floats<4>& totals) {
       if (TYPE != ANY_TYPE || !p.planes) return loaded.store(e, m, n, p.n, loaded.values(e, columns, totals));
       store_in_plane(p.planes, blockIdx.y, p.m, p.n, m, column + is_up * column_end, totals);
     };
     int m = token(warp);
-    load(m);
+    if (!HAS_SPARE_REGISTERS) load_pair(e, m, outputs);
     // A warp's pairs are a multiple of 8 apart, so they all have the same places.
     const u8* arrived = buffer() + warp * splits() * PAIR_BYTES + lane % 2 * 8;
     u32 places[4];
@@ -173,7 +187,7 @@ struct SplitKEpilogue : PlainEpilogue<C> {
 #pragma unroll 1
     for (; m < end; m += m_step, arrived += (WARPS - 1) * splits() * PAIR_BYTES) {
       const Outputs<4, TYPE> first = outputs[0], second = outputs[1];
-      load(m + m_step);
+      load_pair(e, m + m_step, outputs);
       Floats<4> totals[2] = {{-0.f, -0.f, -0.f, -0.f}, {-0.f, -0.f, -0.f, -0.f}};
 #pragma unroll 1
       for (int part = 0; part < parts; ++part, arrived += part_bytes) {

@@ -79,6 +79,7 @@ struct PlainEpilogue {
   // Every warp calls `enter` at its start, and the loader's warps call `leave` at their end.
   static DEVICE void enter(const Params&) {}
   static DEVICE void leave(const Params&) {}
+  static DEVICE void before_wait(const Params&, const typename C::Scheduler&) {}  // a consumer's, for its inputs
   static DEVICE void note_step_loaded(const Ring<C>&) {}
   // Stages that follow a tile's last K step, and that the loader fills for the epilogue.
   static DEVICE int borrowed_stages(const Params&) { return 0; }

@@ -45,6 +45,7 @@ struct Position {
   bool is_whole = false;  // whether the K tile is known to lie within K
 
   DEVICE void advance() { tile += stride, k += stride * T::K; }
+  DEVICE Position as_whole() const { return {p, tile, stride, k, true}; }
   DEVICE bool has_tile() const { return u32(k) / T::K * T::K < p.k; }
 
   // What lies past K loads as zeros, with the last block's scale.

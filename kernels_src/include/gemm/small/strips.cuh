@@ -52,6 +52,7 @@ struct RawStrip : StripCodes<T> {
   using B = typename T::B;
   using Scale = typename T::Scale;
   using Base = StripCodes<T>;
+  static constexpr bool SCALES_SUMS = false;
   static constexpr float SUM_FACTOR = SAME<Scale, NvScale> ? NVFP4_LOSS * NVFP4_LOSS : 1.f;
 
   const u8* scale_rows[2];
@@ -122,7 +123,8 @@ template <class T>
 struct PackedStrip : StripCodes<T> {
   using B = typename T::B;
   using Base = StripCodes<T>;
-  static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename T::A>;
+  static constexpr bool SCALES_SUMS = B::SCALES_SUMS;
+  static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename T::A> * B::template UNSCALED_LOSS<typename T::A>;
 
   static constexpr int CELL_SCALE_BYTES = Base::BY_ROWS ? 0 : B::CELL_BYTES - 512;
 
@@ -233,7 +235,14 @@ struct Strips {
   }
 
   DEVICE void multiply(const Params& p, Array<typename T::Sums, T::STRIPS>& sums, const Tokens<T>& tokens) const {
+    // Where registers are short, the compiler spills some in order to decode both strips at once. A second
+    // launch_dependents does nothing on the GPU, but keeps the two apart.
+    constexpr bool IS_CROWDED =
+        Strip::SCALES_SUMS && (T::UNITS > 2 || T::GROUPS > 1 || Lines<typename T::B>::RECORD_BYTES > 32);
 #pragma unroll
-    for (int i = 0; i < T::STRIPS; ++i) strips[i].multiply(p, sums[i], tokens);
+    for (int i = 0; i < T::STRIPS; ++i) {
+      if (IS_CROWDED && i > 0) griddep_launch_dependents();
+      strips[i].multiply(p, sums[i], tokens);
+    }
   }
 };

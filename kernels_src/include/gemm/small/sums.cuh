@@ -2,6 +2,13 @@
 #pragma once
 #include "gemm/small/params.cuh"
 
+// threadIdx.x, read anew. What follows from it is then worked out after the main loop, and takes no registers in it.
+DEVICE u32 thread_again() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 template <int M, int N>
 struct WarpSums {
   using OfWarp = float[M][N + 4];  // the padding avoids bank conflicts
@@ -9,8 +16,8 @@ struct WarpSums {
   OfWarp* warps;
 
   template <int STRIPS, int GROUPS>
-  DEVICE void leave(const Array<Array<Floats<4>, GROUPS>, STRIPS>& sums) const {
-    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  DEVICE void leave(const Array<Array<Floats<4>, GROUPS>, STRIPS>& sums, u32 thread) const {
+    const int warp = thread / 32, lane = thread % 32;
 #pragma unroll
     for (int i = 0; i < STRIPS * GROUPS * 4; ++i) {
       const int strip = i / (4 * GROUPS), group = i / 4 % GROUPS;
