@@ -162,8 +162,9 @@ REFUSED = [
     (AWQ, {"bits": 8, "zero_point": False, "version": "gemv", "format": "llm-awq", "group_size": 16}),
     (GPTQ, {"bits": 3, "checkpoint_format": "marlin", "format": "bitblas", "is_marlin_format": True}),
     (GPTQ, {"pack_dtype": "int16", "dynamic": {"up": {"bits": 8}}, "rotation": "hadamard", "adapter": {"rank": 8}}),
-    (compressed("pack", **INT4), {"format": "marlin-24", "quantization_status": "frozen", "config_groups": None}),
+    (compressed("pack", **INT4), {"format": "marlin-24", "quantization_status": "calibration", "config_groups": None}),
     (compressed("pack", **INT4), dict.fromkeys(("transform_config", "sparsity_config", "moe_sparsity_config"), "x")),
+    (compressed("pack", **INT4), {"sparsity_config": {"format": "sparse-24-bitmask"}}),
     (MODELOPT, {"quant_algo": "NVFP4_AWQ", "group_size": 32, "quant_method": "bitsandbytes"}),
     ({"quant_method": "nvkern"}, {"version": 2}),
 ]

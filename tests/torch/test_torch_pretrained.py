@@ -188,7 +188,7 @@ def test_a_missing_dense_tensor_is_refused(tmp_path, absent):
 
 def test_tensors_that_mean_nothing_or_too_much(tmp_path):
     tensors, twin = export(tmp_path, tiny("qwen3_moe"), "gptq")
-    harmless = {f"{LAYER}.self_attn.{name}": torch.ones(()) for name in ("k_scale", "v_proj.v_scale")}
+    harmless = {f"{LAYER}.self_attn.{name}": torch.ones(()) for name in ("k_scale", "kv_scale", "v_proj.v_scale")}
     harmless |= {f"{LAYER}.self_attn.o_proj.bias": torch.zeros(128), f"{EXPERTS}.3.up_proj.bias": torch.zeros(64)}
     write(tmp_path, tensors | harmless)
     assert_like_twin(load(tmp_path), twin)
@@ -243,12 +243,37 @@ def test_an_adapter_loads_over_it(tmp_path):
     assert_logits(model(IDS).logits, twin(IDS).logits)
 
 
-def test_an_older_modelopt_folder(tmp_path):
-    _, twin = export(tmp_path, tiny("llama"), "modelopt nvfp4")
+@pytest.mark.parametrize(
+    ("case", "file", "settings"),
+    [
+        ("modelopt nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}),
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 64, "sym": False, "desc_act": False}),
+    ],
+)
+def test_a_config_in_a_file_of_its_own(tmp_path, case, file, settings):
+    _, twin = export(tmp_path, tiny("llama"), case)
     edit_config(tmp_path, quantization_config=None)
-    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4", "group_size": 16}}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
-    assert_like_twin(load(tmp_path), twin)
+    ways = lambda: load(tmp_path), lambda: load_checkpoint(on_meta(twin), tmp_path)
+    for way in ways:
+        with pytest.raises(ValueError, match="Any other format needs a quantization_config"):
+            way()
+    (tmp_path / file).write_text(json.dumps(settings))
+    for way in ways:
+        assert_like_twin(way(), twin)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_an_early_config_of_compressed_tensors(tmp_path, key):
+    tensors, twin = export(tmp_path, tiny("llama"), "ct fp8 tensor")
+    early = {"format": "naive-quantized", "quantization_status": "frozen"}
+    early["sparsity_config"] = {"format": "dense", "global_sparsity": 0.14, "sparsity_structure": "unstructured"}
+    edit_config(tmp_path, **{"quantization_config": None, key: CASES["ct fp8 tensor"][0] | early})
+    assert_like_twin(model := load(tmp_path), twin)
+    assert_like_twin(load_checkpoint(on_meta(twin), tmp_path), twin)
+    assert_round_trip(model, tmp_path / "saved")
+    write(tmp_path, {name: each.bfloat16() for name, each in tensors.items()})  # frozen, and not compressed
+    with pytest.raises(ValueError, match=r"_proj\.weight has dtype torch\.bfloat16"):
+        from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -53,20 +53,25 @@ class _Keys:
 
 
 def read_config(config: Mapping[str, Any]) -> LayoutOf:
-    """A function from a quantised layer's name in the checkpoint to its layout. It takes hf_quant_config.json too."""
+    """A function from a quantised layer's name in the checkpoint to its layout."""
     keys = _Keys(config, "quantization_config")
     default = "modelopt" if keys.get("quant_algo") or keys.get("quantization") else None
     return _METHODS[keys.one_of("quant_method", *_METHODS, default=default)](keys)
 
 
-def source_of(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The `quantization_config` of a model's whole config."""
+def source_of(config: Mapping[str, Any], beside: Callable[[str], dict[str, Any]]) -> dict[str, Any] | None:
+    """The `quantization_config` of a model's whole config, or what older exporters wrote in its place.
+
+    `beside` reads the checkpoint's JSON file of a name, and gives an empty one if there is none.
+    """
     found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    if not found:
-        return None
-    return {key: config[key] for key in config.keys() & {"expert_dtype"}} | dict(
-        _Keys(found, "quantization_config").values
-    )
+    if found := found or config.get("compression_config"):
+        outer = {key: config[key] for key in config.keys() & {"expert_dtype"}}
+        return outer | dict(_Keys(found, "quantization_config").values)
+    for file, method in ("hf_quant_config.json", "modelopt"), ("quantize_config.json", "gptq"):
+        if found := beside(file):
+            return {"quant_method": method, **_Keys(found, file).values}
+    return None
 
 
 def _always(layout: Layout) -> LayoutOf:
@@ -134,8 +139,11 @@ def _modelopt(keys: _Keys) -> LayoutOf:
 
 
 def _compressed_tensors(keys: _Keys) -> LayoutOf:
-    keys.one_of("quantization_status", "compressed", default="compressed")
-    keys.empty("transform_config", "sparsity_config", "moe_sparsity_config")
+    # Early exporters wrote "frozen" for compressed tensors too. Dense ones are refused for their dtype.
+    keys.one_of("quantization_status", "compressed", "frozen", default="compressed")
+    keys.empty("transform_config", "moe_sparsity_config")
+    if keys.get("sparsity_config"):
+        keys.part("sparsity_config").one_of("format", "dense")  # which only counts the zeros
     names, patterns, classes, groups = {}, {}, {}, keys.part("config_groups")
     for group in map(groups.part, groups.values):
         if group.get("weights") is None:

@@ -19,7 +19,7 @@ Tensors = Mapping[str, torch.Tensor]
 
 # Keys beside a weight, which means the same without them. All but the bias describe rounding at run time.
 BESIDE = frozenset(
-    ["bias", "activation_scale", "input_global_scale"]
+    ["bias", "activation_scale", "input_global_scale", "kv_scale"]
     + [f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")]
 )
 _SURE_SIGNS = frozenset(f"weight_{end}" for end in ("packed", "qdata", "blocks", "scale", "scales", "scale_inv"))
@@ -152,6 +152,19 @@ class Rows(Layout):
         if kind.has_second_scale:
             extra = _of_matrices_or_rows(extra if layer.has("weight_scale_2") else 1 / extra, stack, n, by_rows=False)
         return Plain(data, scale, format, extra, self.group(k), order)
+
+
+@dataclass(frozen=True)
+class Undeclared(Rows):
+    """That of a checkpoint with no config. Only MXFP8's tensors say all that there is to know of them."""
+
+    format: str = "mxfp8"
+
+    def _take(self, layer: _Layer) -> tuple:
+        try:
+            return super()._take(layer)
+        except ValueError as error:
+            raise ValueError(f"{error}. Any other format needs a quantization_config in config.json") from None
 
 
 @dataclass(frozen=True)

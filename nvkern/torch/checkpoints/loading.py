@@ -12,7 +12,7 @@ import torch
 from nvkern.torch.checkpoints import files, layers, prepare_for_saving
 from nvkern.torch.checkpoints.configs import read_config, source_of
 from nvkern.torch.checkpoints.contents import Contents, Source
-from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Rows, Tensors
+from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
 from nvkern.torch.conversion import places, replace, report, require_module, with_progress
 from nvkern.torch.entries import FLOAT_TYPES, entries_of, misfit
 from nvkern.torch.layer import PackedLayer
@@ -60,18 +60,17 @@ def _assign(model: torch.nn.Module, names: Sequence[str], tensor: torch.Tensor) 
 
 def _read(model: torch.nn.Module, path: Path) -> tuple[Contents, layers.Options]:
     tensors = files.open_files(files.files_of(path))
-    config = source_of(files.settings_beside(path, "config.json")) or files.settings_beside(
-        path, "hf_quant_config.json"
-    )
+    beside = functools.partial(files.settings_beside, path)
+    config = source_of(beside("config.json"), beside) or {}
     layout_of = functools.cache(lambda: read_config(config))
 
     def layout(name: str, parts: Tensors) -> Layout:
-        """MXFP8's tensors say all that there is to know of them."""
+        """The folder's config may be another checkpoint's, so it is not read for tensors that need none."""
         try:
-            Rows("mxfp8").shape(parts)
+            Undeclared().shape(parts)
         except ValueError:
-            return layout_of()(name) if config else Rows("mxfp8")
-        return Rows("mxfp8")
+            return layout_of()(name) if config else Undeclared()
+        return Undeclared()
 
     is_saved, conversions = config.get("quant_method") == "nvkern", []
     if hasattr(model, "base_model_prefix") and not is_saved:

@@ -1,6 +1,7 @@
 """transformers' models, from a name to packed layers and back to files. transformers is imported only by a call."""
 
 import copy
+import functools
 import json
 import os
 from pathlib import Path
@@ -45,7 +46,7 @@ def from_pretrained(
     _check_arguments(format, group_size, fp8_activations, device, kwargs)
     hub = {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
     config = _config(os.fspath(name_or_folder), hub, kwargs)
-    source = source_of(config.to_dict()) or _older_source(name_or_folder, hub)
+    source = source_of(config.to_dict(), functools.partial(_settings_beside, name_or_folder, hub))
     if source and format:
         raise ValueError(f"format is {format!r}, but {name_or_folder} is already quantised; leave it out")
     if source:
@@ -107,9 +108,8 @@ def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     return config
 
 
-def _older_source(name: Any, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """Older ModelOpt folders have their config in a file of its own."""
+def _settings_beside(name: Any, hub: dict[str, Any], file: str) -> dict[str, Any]:
     from transformers.utils import cached_file
 
-    path = cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub)
-    return None if path is None else json.loads(Path(path).read_bytes())
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+    return {} if path is None else json.loads(Path(path).read_bytes())

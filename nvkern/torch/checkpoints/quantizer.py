@@ -19,7 +19,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from nvkern.torch.checkpoints import files, layers, saving, shards
 from nvkern.torch.checkpoints.configs import read_config
 from nvkern.torch.checkpoints.contents import Contents, Source
-from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Rows, Tensors
+from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
 from nvkern.torch.conversion import places, replace, report, survey, with_progress
 from nvkern.torch.layer import PackedLayer
 from nvkern.weights.formats import FORMATS
@@ -141,7 +141,7 @@ class _Loading:
 
     def plan(self, conversions: Sequence[Any]) -> None:
         """Check all that will be read here, and hide it from transformers."""
-        layout_of = read_config(self._source) if self._source else lambda name: Rows("mxfp8")
+        layout_of = read_config(self._source) if self._source else lambda name: Undeclared()
 
         def layout(name: str, tensors: Tensors) -> Layout:
             if self._options.format:
