@@ -346,6 +346,7 @@ def test_the_arguments(tmp_path, caplog):
         assert not packed_layers(load(tmp_path / "dense"))
     assert "the checkpoint is not quantised" in caplog.text
 
+    export(tmp_path / "int4", tiny("llama"), "gptq")
     for folder, options, message in [
         ("fp8", {"format": "int4"}, "format is 'int4', but .* is already quantised"),
         ("fp8", {"group_size": 64}, "group_size is 64, but format is None"),
@@ -353,6 +354,8 @@ def test_the_arguments(tmp_path, caplog):
         ("fp8", {"device": "meta"}, "device is meta"),
         ("fp8", {"device": "cuda", "device_map": "auto"}, "device_map places the model too"),
         ("fp8", {"quantization_config": GPTQ}, "quantization_config was given"),
+        ("int4", {"fp8_activations": True}, "fp8_activations is True, but the layers are uint4"),
+        ("dense", {"fp8_activations": True}, "fp8_activations is True, but the layers are dense"),
         ("dense", {"format": "int3"}, "format is 'int3'"),
         ("dense", {"format": "mxfp4", "group_size": 64}, "group_size is 64"),
         ("dense", {"format": "int4", "fp8_activations": True}, "fp8_activations is True"),
@@ -389,6 +392,25 @@ def test_a_model_without_packed_layers_is_saved_as_ever(tmp_path):
     assert (
         load_file(tmp_path / "again" / "model.safetensors").keys() == load_file(tmp_path / "model.safetensors").keys()
     )
+
+
+def test_a_config_that_is_saved_back_still_describes_the_files(tmp_path):
+    export(tmp_path / "gptq", tiny("llama"), "gptq")
+    convert(tiny("llama"), format="nvfp4").save_pretrained(tmp_path / "saved")
+    tiny("llama").save_pretrained(tmp_path / "dense")
+    for folder, options in ("gptq", {}), ("saved", {}), ("dense", {"format": "int4"}):
+        model = load(tmp_path / folder, **options)
+        model.config.save_pretrained(tmp_path / folder)
+        assert_same_state(load(tmp_path / folder, **options), model)
+        assert_same_state(load(tmp_path / folder, config=model.config, **options), model)
+
+
+def test_the_body_of_a_model_loads_without_its_head(tmp_path):
+    model = convert(tiny("llama"), format="int4")
+    model.save_pretrained(tmp_path)
+    body, info = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert_same_state(body, model.model)
+    assert all(key.startswith("lm_head.") for key in info["unexpected_keys"])
 
 
 def test_a_newer_version_is_refused(tmp_path):

@@ -86,12 +86,16 @@ class Quantizer(HfQuantizer):
         return param.element_size() if format is None else 1 / FORMATS[format].per_byte + 1 / 16
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        """Neither this object nor the arguments of this load may reach a pickle or a saved config."""
-        del model.hf_quantizer
-        model.config.quantization_config = Config().to_dict()
+        """Neither this object nor the arguments of this load may reach a pickle or a saved config.
+
+        The config describes the files again, since users edit it and save it back beside them.
+        """
+        del model.hf_quantizer, model.config.quantization_config
         if not hasattr(model, "hf_quantizer"):  # it has no packed layer
             model.is_quantized = False
-            del model.config.quantization_config, model.quantization_method
+            del model.quantization_method
+        elif source := (settings := self.quantization_config.to_dict()).get("source", settings):
+            model.config.quantization_config = source
 
     def is_serializable(self, *args: Any) -> bool:
         return True
@@ -156,6 +160,9 @@ class _Loading:
             self._plan_quantising(contents)
         else:
             self._plan_reading(contents)
+            if self._options.fp8_activations and not any(FORMATS[x].takes_fp8_tokens for x in self.formats.values()):
+                found = " and ".join(sorted({*self.formats.values()})) or "dense"
+                raise ValueError(f"fp8_activations is True, but the layers are {found}; it needs an fp8_ format")
 
     def _plan_quantising(self, contents: Contents) -> None:
         model, options = self.model, self._options
@@ -227,7 +234,8 @@ class _Loading:
             raise ValueError(f"{min(info.missing_keys)} is not in the checkpoint{more}")
         ours = {name for each, _ in self._replacements for name in each.names}
         ours |= {name.rpartition(".")[0] for name in self._dequantised}
-        ours |= {name.removeprefix(f"{self.model.base_model_prefix}.") for name in ours}
+        prefix = f"{self.model.base_model_prefix}."  # only one of the file and the model may have a head
+        ours |= {name.removeprefix(prefix) for name in ours} | {prefix + name for name in ours}
 
         def is_ours(key: str) -> bool:
             parts = key.split(".")
