@@ -1,7 +1,6 @@
 """transformers' models, from a name to packed layers and back to files. transformers is imported only by a call."""
 
 import copy
-import functools
 import json
 import os
 from pathlib import Path
@@ -46,12 +45,13 @@ def from_pretrained(
     _check_arguments(format, group_size, fp8_activations, device, kwargs)
     hub = {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
     config = _config(os.fspath(name_or_folder), hub, kwargs)
-    source = source_of(config.to_dict(), functools.partial(_settings_beside, name_or_folder, hub))
+    source = source_of(config.to_dict(), lambda file: {} if format else _settings_beside(name_or_folder, hub, file))
     if source and format:
         raise ValueError(f"format is {format!r}, but {name_or_folder} is already quantised; leave it out")
     if source:
         read_config(source)  # which refuses before the weights are downloaded
     vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
+    vars(config).pop("compression_config", None)
     config.quantization_config = {
         "quant_method": "nvkern",
         "source": source,
