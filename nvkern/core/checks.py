@@ -81,6 +81,16 @@ def integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
     return value
 
 
+def suits_any_k(group_size: int) -> bool:
+    """Whether 4-bit integers may have such groups in a row of any length."""
+    return group_size > 0 and (group_size % 128 == 0 or group_size in (32, 64))
+
+
+def require_group_size(group_size: int | None, k: int) -> None:
+    if not (group_size and (suits_any_k(group_size) or group_size == k)):
+        raise ValueError(f"group_size is {group_size}; expected 32, 64, a multiple of 128, or K, which is {k}")
+
+
 def flag(name: str, value: Any) -> bool:
     if value is True or value is False:
         return value

@@ -47,10 +47,7 @@ def convert(
     require_module(model)
     if filter is not None and not callable(filter):
         raise TypeError(f"filter is a {type(filter).__name__}; expected a function of a layer and its name")
-    options: dict[str, Any] = {"format": format, "group_size": group_size, "fp8_activations": fp8_activations}
-    # This checks the options. A group may be a whole row, of the layers that have such rows.
-    row = group_size if isinstance(group_size, int) and group_size > 0 and group_size % 32 == 0 else 128
-    Linear(row, 1, device="meta", **options)
+    options = checked_options(format, group_size, fp8_activations)
     prepare_for_saving()
     chosen, left = survey(model, format, group_size, filter)
     if chosen == [[""]]:
@@ -72,6 +69,14 @@ def convert(
         if console := _console(progress):
             console.print(f"nvkern: {summary}", highlight=False)
     return model
+
+
+def checked_options(format: Any, group_size: Any, fp8_activations: Any) -> dict[str, Any]:
+    """Those of a packed layer. A group may be a whole row, of the layers that have such rows."""
+    options = {"format": format, "group_size": group_size, "fp8_activations": fp8_activations}
+    row = group_size if isinstance(group_size, int) and group_size > 0 and group_size % 32 == 0 else 128
+    Linear(row, 1, device="meta", **options)
+    return options
 
 
 def survey(

@@ -15,6 +15,7 @@ from nvkern.weights.formats import FORMATS
 Entries = dict[str, torch.Tensor]  # by what follows the weight's name in a state dict
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
+ANY_FLOATS = (*FLOAT_TYPES, torch.float64)  # that a file may have for a dense tensor
 ORDER = "_order"
 SUFFIXES = "_scale", "_zero_point", "_scale_2", ORDER
 _AS_BYTES = (DType.FP4, DType.E8M0)  # few of torch's functions and file formats take these

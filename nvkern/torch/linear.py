@@ -7,15 +7,13 @@ import torch
 
 from nvkern.core import checks
 from nvkern.gemm.product import MAX_SIZE
-from nvkern.ops.linear.linear import LINEAR
+from nvkern.ops.linear.linear import LINEAR, NO_LIMIT
 from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.layer import PackedLayer, checked_dtype, half, wants_gradient, wrapped
 from nvkern.torch.packed_tensor import PackedTensor, described, refuse
 from nvkern.torch.parameters import loaded_weight
 from nvkern.torch.rounding import FEWEST_TOKENS, rounds
 from nvkern.weights.packed import PackedWeight
-
-NO_LIMIT = (math.inf,)
 
 
 class Linear(PackedLayer, torch.nn.Linear):

@@ -8,6 +8,7 @@ import torch
 
 from nvkern.gemm.product import ACTIVATIONS
 from nvkern.ops.moe.route import MAX_TOP_K
+from nvkern.torch.checkpoints.plain import gate_first
 from nvkern.torch.experts import gated
 from nvkern.torch.layer import PackedLayer
 
@@ -28,7 +29,7 @@ class ExpertsForm(NamedTuple):
 
     def rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """`[E, 2I, ...]`, with the gate's rows first."""
-        return torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1) if self.is_interleaved else tensor
+        return gate_first(tensor) if self.is_interleaved else tensor
 
 
 def require_module(model: object) -> None:

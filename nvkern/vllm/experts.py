@@ -13,6 +13,7 @@ from nvkern.ops.moe.layer_plans import STACK_OPTIONS
 from nvkern.ops.moe.route import MAX_EXPERTS, MAX_TOP_K
 from nvkern.torch import rounding
 from nvkern.torch.checkpoints.layouts import Layout
+from nvkern.torch.checkpoints.plain import gate_first
 from nvkern.vllm.layouts import Declined
 from nvkern.vllm.method import Method, check_sizes, layouts_of
 
@@ -62,7 +63,7 @@ class ExpertsMethod(Method):
             if not hasattr(layer, name) or not (layer.moe_config.has_bias or name in layer._loaded_expert_biases):
                 layer.register_parameter(name, None)
         if interleaved and (bias := layer.w13_bias) is not None:
-            bias.data = torch.cat([bias[:, 0::2], bias[:, 1::2]], dim=1)
+            bias.data = gate_first(bias.data)
         activation, limit = _activation(layer)
         self._names, self._scalars = (gate_up, down, "w13_bias", "w2_bias"), (limit,)
         own = len(STACK_OPTIONS)

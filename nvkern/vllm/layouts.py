@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
+from nvkern.core import checks
 from nvkern.torch.checkpoints.layouts import Awq, CompressedIntegers, Gptq, Layout, Rows
 
 _MODELOPT_LINEAR = {
@@ -64,6 +65,6 @@ def _fp8(block: list[int] | None, fp8_activations: bool) -> Layout:
 def _integers(layout: type[Layout], bits: int, group_size: int, has_zeros: bool) -> Layout:
     if bits != 4:
         raise Declined(f"integers of {bits} bits, where nvkern has 4")
-    if group_size not in (-1, 32, 64) and group_size % 128:
+    if group_size != -1 and not checks.suits_any_k(group_size):
         raise Declined(f"groups of {group_size}, where nvkern has 32, 64 and multiples of 128")
     return layout("uint4" if has_zeros else "int4", group_size)

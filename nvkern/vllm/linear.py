@@ -1,6 +1,5 @@
 """vLLM's linear layers on `linear`."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,12 +7,10 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from nvkern.core.dispatch import call
 from nvkern.core.plan import Signature
-from nvkern.ops.linear.linear import LINEAR
+from nvkern.ops.linear.linear import LINEAR, NO_LIMIT
 from nvkern.torch import rounding
 from nvkern.torch.checkpoints.layouts import Layout
 from nvkern.vllm.method import Method, check_sizes, layouts_of
-
-_NO_LIMIT = (math.inf,)
 
 
 class LinearMethod(Method):
@@ -66,7 +63,7 @@ def _linear(
     """vLLM traces a model once for all token counts, so the choice of FP8 tokens has to hide in an op."""
     rounds = may_round and rounding.rounds(x.numel() // k, rounding.FEWEST_TOKENS, x.device)
     options = format, None, n, k, group_size, scale_dtype, False, activation, rounds
-    return call(LINEAR, (x, weight, bias, None), options, _NO_LIMIT)
+    return call(LINEAR, (x, weight, bias, None), options, NO_LIMIT)
 
 
 def _fake_linear(x: torch.Tensor, weight: Any, bias: Any, format: str, n: int, *rest: Any) -> torch.Tensor:

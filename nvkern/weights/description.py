@@ -71,8 +71,8 @@ class Description:
         group = self.group_size
         if not kind.has_groups and group is not None:
             raise ValueError(f"group_size is {group}, but {self.format} has fixed blocks; leave it out")
-        if kind.has_groups and (group is None or group <= 0 or (group % 128 and group not in (32, 64, self.k))):
-            raise ValueError(f"group_size is {group}; expected 32, 64, a multiple of 128, or K, which is {self.k}")
+        if kind.has_groups:
+            checks.require_group_size(group, self.k)
 
     @staticmethod
     def of_options(a: Arguments) -> "Description":

@@ -35,7 +35,7 @@ from nvkern.weights.packing import BUFFER, random_buffer
 GATHER_KERNEL = variant("weights/gather.cu", "gather_columns")
 _STAGED_BYTES = 96 * 1024  # the longest row that the gather keeps in shared memory
 _PLAIN_OPTIONS: tuple = (*(None for _ in OPTIONS), None, False)
-_NO_LIMIT = (math.inf,)
+NO_LIMIT = (math.inf,)
 
 
 def linear(
@@ -68,7 +68,7 @@ def linear(
     `fp8_activations` needs an `fp8_` format. It first rounds `x` as `quantize` does: to fp8_1x128 for a weight with
     block scales, and else to fp8_row.
     """
-    options, scalars = _PLAIN_OPTIONS, _NO_LIMIT
+    options, scalars = _PLAIN_OPTIONS, NO_LIMIT
     if isinstance(weight, PackedWeight):
         options, weight = weight._options, weight._buffer
     if activation is not None or fp8_activations is not False:

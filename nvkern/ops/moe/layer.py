@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,7 @@ from nvkern.core.sampling import HALF_FORMATS, blank
 from nvkern.core.token_axes import ROW_A_TOKEN
 from nvkern.gemm.product import ACTIVATIONS, MAX_SIZE
 from nvkern.interop.view import Layout
-from nvkern.ops.linear.linear import blank_weight, checked_limit, product_formats
+from nvkern.ops.linear.linear import NO_LIMIT, blank_weight, checked_limit, product_formats
 from nvkern.ops.moe import groups, layer_plans
 from nvkern.ops.moe.layer_plans import STACK_OPTIONS, Stack
 from nvkern.ops.moe.route import MAX_EXPERTS, MAX_TOP_K
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 
 _STACKS = "gate_up", "down"
 _PLAIN: tuple = (None,) * (_OWN := len(STACK_OPTIONS))
-_NO_LIMIT = (math.inf,)
 _WRONG_EVERY = 29  # slots, in a call's operands
 _MAX_FIRST_EXPERT = 2**30  # so that every id that counts fits 32 bits
 
@@ -69,7 +67,7 @@ def moe(
     is at most 1024, and top_k at most 16. The biases are `[E, 2I]` and `[E, H]`, in bf16, fp16 or fp32. `addend` is
     like `x`, and may be `out`. `activation`, `clamp_limit` and `fp8_activations` are as in `linear`.
     """
-    first, second, scalars = _PLAIN, _PLAIN, _NO_LIMIT
+    first, second, scalars = _PLAIN, _PLAIN, NO_LIMIT
     if isinstance(gate_up, PackedWeight):
         first, gate_up = gate_up._options[:_OWN], gate_up._buffer
     if isinstance(down, PackedWeight):

@@ -101,8 +101,7 @@ def format_of(name: str, group_size: int | None, columns: int, scale: DType) -> 
         return format
     if group_size is None:
         return replace(format, scale=scale)
-    if group_size < 1 or not (group_size % 128 == 0 or group_size in (32, 64, columns)):
-        raise ValueError(f"group_size is {group_size}; expected 32, 64, a multiple of 128, or K, which is {columns}")
+    checks.require_group_size(group_size, columns)
     return replace(format, scale=scale, block_columns=group_size)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nvkern.core import checks
 from nvkern.migrations import PRETRAINED
 from nvkern.torch.checkpoints.layouts import Awq, CompressedIntegers, Gptq, Layout, Rows
 from nvkern.weights.formats import FORMATS
@@ -44,7 +45,7 @@ class _Keys:
 
     def group_size(self, default: int | None = None) -> int:
         size = self.get("group_size", default)
-        if not isinstance(size, int) or not (size in (-1, 32, 64) or (size > 0 and size % 128 == 0)):
+        if not isinstance(size, int) or not (size == -1 or checks.suits_any_k(size)):
             raise self.refusal("group_size", "32, 64, a multiple of 128, or -1")
         return size
 

@@ -9,9 +9,9 @@ import torch
 from nvkern.torch import sources
 from nvkern.torch.checkpoints import shards
 from nvkern.torch.checkpoints.contents import Contents, Source
-from nvkern.torch.checkpoints.plain import MATRICES, Plain
+from nvkern.torch.checkpoints.plain import MATRICES, Plain, gate_first
 from nvkern.torch.conversion import obstacle
-from nvkern.torch.entries import FLOAT_TYPES, misfit
+from nvkern.torch.entries import ANY_FLOATS, misfit
 from nvkern.torch.experts import Experts
 from nvkern.torch.layer import PackedLayer
 from nvkern.torch.linear import Linear
@@ -24,6 +24,12 @@ class Options:
     group_size: int | None = None
     fp8_activations: bool | None = None  # None is as the checkpoint asks
     gate_first: bool = False  # whether the file's experts are as `Experts` has them, whatever the model's are
+
+
+def checked_device(device: Any) -> torch.device:
+    if (device := torch.device(device)).type not in ("cuda", "cpu"):
+        raise ValueError(f"device is {device}; use a CUDA device or the CPU")
+    return device
 
 
 def is_transposed(module: torch.nn.Module) -> bool:
@@ -42,7 +48,7 @@ def checked(source: Source, module: torch.nn.Module, attribute: str) -> Source:
     if source.is_whole and is_transposed(module):
         shape = *shape[:-2], shape[-1], shape[-2]
     source.require_experts(shape[0])
-    if fault := misfit(source.keys[0], source.on_meta, shape, (*FLOAT_TYPES, torch.float64)):
+    if fault := misfit(source.keys[0], source.on_meta, shape, ANY_FLOATS):
         raise ValueError(fault)
     return source
 
@@ -117,7 +123,7 @@ class Replacement:
         interleaves = name == "gate_up_proj" and _is_interleaved(module) and not options.gate_first
         bias = self.sources[key].dense() if (key := tensor_names(module)[name]) in self.sources else None
         if bias is not None:
-            bias = (_gate_first(bias) if interleaves else bias).to(device, copy=True)
+            bias = (gate_first(bias) if interleaves else bias).to(device, copy=True)
             bias = bias.to(dtype) if options.format else bias
         matrices = cut.ranges[0] if cut and cut.axis == MATRICES else None
         if options.format is None:
@@ -127,7 +133,7 @@ class Replacement:
             # A cut of rows or columns comes later, so that the scales do not depend on the number of ranks.
             dense = source.dense()[slice(*matrices or (None,))].to(device).to(dtype)
             dense = dense.mT if is_transposed(module) else dense
-            weight = Plain.quantized(_gate_first(dense) if interleaves else dense, options.format, options.group_size)
+            weight = Plain.quantized(gate_first(dense) if interleaves else dense, options.format, options.group_size)
             del dense
         if cut is None:
             return weight, bias
@@ -138,10 +144,6 @@ class Replacement:
             return weight if matrices else cut.of_weight(weight), None if bias is None else cut.of_bias(bias)
         except ValueError as error:
             raise ValueError(f"{source.output} cannot be shared among these ranks: {error}") from None
-
-
-def _gate_first(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.cat([tensor[:, 0::2], tensor[:, 1::2]], 1)
 
 
 def untie(model: Any, name: str) -> None:

@@ -14,10 +14,8 @@ from nvkern.torch.checkpoints.configs import read_config, source_of
 from nvkern.torch.checkpoints.contents import Contents, Source
 from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
 from nvkern.torch.conversion import places, replace, report, require_module, with_progress
-from nvkern.torch.entries import FLOAT_TYPES, entries_of, misfit
+from nvkern.torch.entries import ANY_FLOATS, entries_of, misfit
 from nvkern.torch.layer import PackedLayer
-
-_WIDE_FLOATS = (*FLOAT_TYPES, torch.float64)
 
 
 def load_checkpoint(
@@ -33,7 +31,7 @@ def load_checkpoint(
     """
     require_module(model)
     path = Path(path).expanduser()
-    loading = _Loading(model, path, torch.device(device))
+    loading = _Loading(model, path, layers.checked_device(device))
     loading.refuse_unused(strict)
     with torch.no_grad():
         loading.compute_buffers()
@@ -84,8 +82,6 @@ class _Loading:
     """Matches a checkpoint's tensors with the model's, and lists the steps that will load them."""
 
     def __init__(self, model: torch.nn.Module, path: Path, device: torch.device) -> None:
-        if device.type not in ("cuda", "cpu"):
-            raise ValueError(f"device is {device}; use a CUDA device or the CPU")
         self.model, self.device = model, device
         self.contents, self._options = _read(model, path)
         self.steps: list[Callable[[], None]] = []
@@ -135,7 +131,7 @@ class _Loading:
             raise ValueError(f"{names[0]} is not in the checkpoint{hint}")
         for source in (sources[name] for name in present if not sources[name].quantised):
             source.require_experts(len(target) if target.ndim else 0)
-            dtypes = _WIDE_FLOATS if target.dtype in _WIDE_FLOATS else (target.dtype,)
+            dtypes = ANY_FLOATS if target.dtype in ANY_FLOATS else (target.dtype,)
             if fault := misfit(source.keys[0], source.on_meta, tuple(target.shape), dtypes):
                 raise ValueError(fault)
         self.steps.append(functools.partial(self._load_tensor, names, present))

@@ -150,6 +150,11 @@ class Plain:
         return dataclasses.replace(parts[0], **joined)
 
 
+def gate_first(tensor: torch.Tensor) -> torch.Tensor:
+    """`[E, 2I, ...]` with the even rows, which are the gate's, before the odd ones."""
+    return _joined([tensor[:, 0::2], tensor[:, 1::2]], 1)
+
+
 def _same(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return one is other if one is None or other is None else torch.equal(one, other)
 

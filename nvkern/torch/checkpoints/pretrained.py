@@ -10,8 +10,9 @@ import torch
 
 from nvkern.core import checks
 from nvkern.torch.checkpoints.configs import read_config, source_of
+from nvkern.torch.checkpoints.layers import checked_device
+from nvkern.torch.conversion import checked_options
 from nvkern.torch.fusion import fuse
-from nvkern.torch.linear import Linear
 from nvkern.torch.warmup import warm_up
 
 _HUB_ARGUMENTS = "cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token"
@@ -39,7 +40,7 @@ def from_pretrained(
 
     from nvkern.torch.checkpoints.quantizer import HALF_TYPES
 
-    device, dtype = torch.device(device), kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+    device, dtype = checked_device(device), kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
     if (getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype) not in ("auto", *HALF_TYPES):
         raise ValueError(f"dtype is {dtype!r}; expected torch.bfloat16, torch.float16 or 'auto'")
     _check_arguments(format, group_size, fp8_activations, device, kwargs)
@@ -79,13 +80,9 @@ def _check_arguments(format: Any, group_size: Any, fp8_activations: Any, device:
     if fp8_activations is not None:
         checks.flag("fp8_activations", fp8_activations)
     if format is not None:
-        is_a_row = type(group_size) is int and group_size > 0 and group_size % 32 == 0  # which may suit some layers
-        options = {"format": format, "group_size": group_size, "fp8_activations": bool(fp8_activations)}
-        Linear(group_size if is_a_row else 128, 1, device="meta", **options)
+        checked_options(format, group_size, bool(fp8_activations))
     elif group_size is not None:
         raise ValueError(f"group_size is {group_size}, but format is None; a quantised checkpoint has its own")
-    if device.type not in ("cuda", "cpu"):
-        raise ValueError(f"device is {device}; use a CUDA device or the CPU")
     for key in ("device_map", "distributed_config", "tp_plan"):
         if device.type != "cpu" and kwargs.get(key) is not None:
             raise ValueError(f"device is {device}, but {key} places the model too; pass one of them")

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from nvkern.ops.linear.linear import NO_LIMIT
 from nvkern.torch.fusion import reading
 from nvkern.torch.fusion.fused import Fused
 from nvkern.torch.layer import half, wants_gradient
-from nvkern.torch.linear import NO_LIMIT, Linear, product
+from nvkern.torch.linear import Linear, product
 from nvkern.torch.packed_tensor import PackedTensor, join
 from nvkern.torch.parameters import loaded_weight
 from nvkern.torch.sources import gate_of, has_hooks
