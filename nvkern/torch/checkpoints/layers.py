@@ -10,12 +10,12 @@ from nvkern.torch import sources
 from nvkern.torch.checkpoints import shards
 from nvkern.torch.checkpoints.contents import Contents, Source
 from nvkern.torch.checkpoints.plain import MATRICES, Plain, gate_first
-from nvkern.torch.conversion import obstacle
 from nvkern.torch.entries import ANY_FLOATS, misfit
 from nvkern.torch.experts import Experts
 from nvkern.torch.layer import PackedLayer
 from nvkern.torch.linear import Linear
 from nvkern.torch.rounding import may_round
+from nvkern.torch.survey import obstacle
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,11 @@ from nvkern.torch.checkpoints import files, layers, prepare_for_saving
 from nvkern.torch.checkpoints.configs import read_config, source_of
 from nvkern.torch.checkpoints.contents import Contents, Source
 from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
-from nvkern.torch.conversion import places, replace, report, require_module, with_progress
 from nvkern.torch.entries import ANY_FLOATS, entries_of, misfit
 from nvkern.torch.layer import PackedLayer
+from nvkern.torch.reports import report, with_progress
+from nvkern.torch.sources import require_module
+from nvkern.torch.survey import places, replace
 
 
 def load_checkpoint(
