@@ -28,8 +28,12 @@ def survey(
     is_half = any(each.dtype in (torch.bfloat16, torch.float16) and _is_matrix(each) for each in model.parameters())
     for names in places(model):
         module = model.get_submodule(names[0])
-        is_dense = isinstance(module, torch.nn.Linear) and not isinstance(module, PackedLayer)
-        if not (is_dense or sources.is_conv1d(module) or sources.is_experts(module)):
+        if isinstance(module, PackedLayer):
+            own = getattr(module._parameters.get(next(iter(module._NAMES))), "format", format)
+            if own != format and filter is None:
+                left[names[0]] = f"it is packed already, as {own}"
+            continue
+        if not (isinstance(module, torch.nn.Linear) or sources.is_conv1d(module) or sources.is_experts(module)):
             continue
         if filter is not None and not all(filter(sources.as_linear(module), name) for name in names):
             continue

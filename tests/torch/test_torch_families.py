@@ -87,3 +87,11 @@ def test_layers_that_a_16_bit_model_keeps_in_fp32_stay(caplog):
     assert (type(dense.wo), type(dense.wi_0)) == (nn.Linear, Linear)
     assert "wo: the model keeps it in fp32" in caplog.text
     assert model(torch.arange(6)[None]).last_hidden_state.isfinite().all()
+
+
+def test_layers_that_stay_in_another_format_are_named(caplog):
+    model = convert(nn.Sequential(nn.Linear(64, 64)).bfloat16(), format="int4")
+    convert(model, format="int4")
+    assert "packed already" not in caplog.text
+    convert(model, format="fp8_row")
+    assert "0: it is packed already, as int4" in caplog.text
