@@ -4,6 +4,8 @@ A page's samples run in order, in one namespace. One that says "cuda" or "cupy" 
 depend on it.
 """
 
+import ast
+import operator
 import re
 import textwrap
 
@@ -12,6 +14,7 @@ import pytest
 import nvkern
 from tests.support.backends import no_collection
 from tests.support.processes import ROOT
+from tests.test_public_api import SIGNATURES, spelled
 
 PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -83,3 +86,14 @@ def test_a_missing_page_or_heading_is_caught(tmp_path):
 
 def test_the_manual_has_every_public_name():
     assert set(nvkern.__all__) - set(re.findall(r"\w+", "".join(map(read, PAGES)))) == set()
+
+
+def test_the_manual_gives_each_signature_whole():
+    blocks = (match[2] for page in PAGES for match in FENCE.finditer(read(page)) if match[1] == "text")
+    lines = re.sub(r"\n +", " ", "".join(blocks))
+    written = dict(re.findall(r"^(?:\w+\.)?(\w+)\((.*?)\)(?: ->.*)?$", lines, re.MULTILINE))
+    members = [name for name in SIGNATURES if re.fullmatch(r"(PackedWeight|MxFp8\w+)\.(?!_|close)\w+", name)]
+    for name in {*nvkern.__all__, *members} - {"Error", "Kernel", "ScalingType", "SwizzleType", "transposed"}:
+        function = operator.attrgetter(name)(nvkern)
+        parameters = ast.parse(f"def f({written[function.__name__]}): ...").body[0].args
+        assert ast.unparse(parameters) == spelled(function).removeprefix("self, "), name
