@@ -1,4 +1,4 @@
-"""The calls file: a program's distinct calls, one JSON object a line. docs/warmup.md describes the format."""
+"""The calls file: a program's distinct calls, one JSON object a line. docs/files.md describes the format."""
 
 import atexit
 import contextlib

@@ -26,7 +26,7 @@ from nvkern.tuning.floor import Floor
 from nvkern.tuning.search import DEFAULT
 from nvkern.tuning.usual_calls import UsualCall
 
-VERSION = 1  # of the JSON, which docs/warmup.md describes
+VERSION = 1  # of the JSON, which docs/files.md describes
 _REPLAYS = 9
 
 

@@ -1,4 +1,4 @@
-"""The tuning file: the plans that `nvkern tune` measured to be best. docs/warmup.md describes the format.
+"""The tuning file: the plans that `nvkern tune` measured to be best. docs/files.md describes the format.
 
 An entry only names a plan, and serves while its op finds that plan legal for the call at hand. So it outlasts changes
 to the kernels, and no file can cause an illegal launch. A fault of the file never fails a call.
