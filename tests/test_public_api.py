@@ -40,6 +40,10 @@ SIGNATURES = {
         "x, expert_ids, expert_weights, gate_up, down, *, gate_up_bias=None, down_bias=None, addend=None, "
         f"activation='swiglu', clamp_limit=None, fp8_activations=False, first_expert=0, {LAUNCH}"
     ),
+    "moe_route": (
+        "logits, top_k, *, scoring='softmax', renormalize=False, bias=None, groups=1, top_groups=1, scale=1.0, "
+        + LAUNCH
+    ),
     "grouped_mm": f"mat_a, mat_b, *, offs=None, bias=None, out_dtype=None, {LAUNCH}",
     "scaled_grouped_mm": (
         f"mat_a, mat_b, {SCALING}, bias=None, offs=None, output_dtype='bfloat16', contraction_dim=(), "
