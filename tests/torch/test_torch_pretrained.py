@@ -405,6 +405,14 @@ def test_a_config_that_is_saved_back_still_describes_the_files(tmp_path):
         assert_same_state(load(tmp_path / folder, config=model.config, **options), model)
 
 
+def test_a_state_dict_is_not_read_by_the_config_of_interleaved_experts(tmp_path):
+    _, twin = export(tmp_path, tiny("gpt_oss"), "gpt-oss", r"experts\.\w+_proj$")
+    write(tmp_path, {name: each.clone() for name, each in load(tmp_path).state_dict().items()})
+    for way in lambda: load(tmp_path), lambda: load_checkpoint(on_meta(twin), tmp_path):
+        with pytest.raises(ValueError, match="gate_up_proj is named as in nvkern's state dict"):
+            way()
+
+
 def test_the_body_of_a_model_loads_without_its_head(tmp_path):
     model = convert(tiny("llama"), format="int4")
     model.save_pretrained(tmp_path)

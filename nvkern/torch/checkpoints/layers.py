@@ -93,6 +93,13 @@ class Replacement:
                 if (source := contents.find(names, attribute)) is None:
                     raise ValueError(f"{names[0]}.{attribute} is not in the checkpoint".lstrip("."))
                 self.sources[attribute] = checked(source, module, attribute)
+        if _is_interleaved(module) and not options.gate_first:
+            source = self.sources["gate_up_proj"]
+            if source.is_whole and source.quantised[0].tensors.keys() >= {"weight", "weight_scale"}:
+                raise ValueError(
+                    f"{source.output} is named as in nvkern's state dict, which has the gate's rows first, but the "
+                    "config is of an exporter that interleaves them; write the folder with save_pretrained"
+                )
 
     def build(self, device: Any, dtype: torch.dtype) -> PackedLayer:
         weights, biases = [], []
