@@ -161,7 +161,7 @@ class PackedLayer(torch.nn.Module):
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         given = {key[len(prefix) :]: each for key, each in state_dict.items() if key.startswith(prefix)}
-        weights, biases, faults = {}, {}, []
+        weights, biases, faults = {}, {}, list[str | None]()
         for name, bias_name in self._NAMES.items():
             if isinstance(source := given.get(name), PackedTensor):
                 given |= {name + each: tensor for each, tensor in source.entries().items()}
@@ -170,6 +170,9 @@ class PackedLayer(torch.nn.Module):
             missing_keys += [prefix + name + each for each in wanted if name + each not in given]
             wanted += [] if description.stack else [ORDER]
             weights[name] = {each: given.pop(name + each) for each in wanted if name + each in given}
+            # Even `strict=False` must not pass over a zero point or a second scale, which the codes depend on.
+            for key in (name + each for each in SUFFIXES if name + each in given):
+                faults.append(f"{prefix}{key} would change the weight; this {description.format} layer has none")
             for each, tensor in weights[name].items():
                 faults.append(fault_of(prefix + name + each, each, tensor, description))
                 faults[-1] = faults[-1] or _emptiness(prefix + name + each, tensor)

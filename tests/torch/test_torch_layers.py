@@ -153,3 +153,11 @@ def test_gradients_pass_through_experts(device):
 def test_bad_arguments(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_the_state_of_another_format_is_refused_even_if_not_strict():
+    signed, unsigned = (nvkern.torch.convert(nn.Linear(64, 16), format=each) for each in ("int4", "uint4"))
+    before = signed.weight.dequantize()
+    with pytest.raises(RuntimeError, match="weight_zero_point would change the weight; this int4 layer has none"):
+        signed.load_state_dict(unsigned.state_dict(), strict=False)
+    assert torch.equal(signed.weight.dequantize(), before)
