@@ -15,6 +15,8 @@ _WHEELS = {
     13: ("cu13/include", "cu13/include/cccl"),
 }
 _DEFAULT_PLACE = Path("/usr/local")
+_NAMES = "stdint|stddef|math|float"
+_STANDARD = re.compile(rf'open source file "(?:c({_NAMES})|({_NAMES})\.h)"')
 _MISSING = re.compile(r'open source file "(cuda[_/.]|crt/|nv/|cub/|thrust/|mma\.h|cooperative_groups|vector_)')
 
 
@@ -36,7 +38,9 @@ def folders(major: int) -> list[Path]:
 
 
 def cure(report: str, version: tuple[int, int]) -> str:
-    """What to add to the compiler's report, if it lacked one of these headers."""
+    """What to add to the compiler's report, if it lacked one of these headers, or a standard one."""
+    if found := _STANDARD.search(report):
+        return f"\nNVRTC has no standard headers; include <cuda/std/c{found[1] or found[2]}>, and use cuda::std"
     if not _MISSING.search(report):
         return ""
     major, minor = version

@@ -129,6 +129,13 @@ def test_without_the_headers_the_error_names_the_cure(header):
     assert {cure in str(caught.value) for cure in cures} == {header != "mine.h"}
 
 
+@pytest.mark.usefixtures("own_cache")
+@pytest.mark.parametrize(("header", "cure"), [("stdint.h", "cstdint"), ("cstdint", "cstdint"), ("math.h", "cmath")])
+def test_a_standard_header_is_answered_with_nvidias(header, cure):
+    with pytest.raises(nvkern.Error, match=f"include <cuda/std/{cure}>"):
+        nvkern.Kernel(f"#include <{header}>\n__global__ void k() {{}}", "k").compile("sm_80")
+
+
 def test_wheels_come_before_a_toolkit_and_both_are_of_nvrtcs_version(tmp_path, monkeypatch, request):
     wheels = cuda_headers._WHEELS
     request.getfixturevalue("no_headers")
