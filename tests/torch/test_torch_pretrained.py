@@ -413,6 +413,16 @@ def test_a_state_dict_is_not_read_by_the_config_of_interleaved_experts(tmp_path)
             way()
 
 
+@pytest.mark.parametrize(
+    ("family", "case", "format", "chosen"),
+    [("gpt_oss", "gpt-oss", "mxfp4", r"experts\.\w+_proj$"), ("mixtral", "ct mxfp8", "mxfp8", r"experts\.")],
+)
+def test_a_checkpoint_overwrites_experts_that_are_packed_already(tmp_path, family, case, format, chosen):
+    _, twin = export(tmp_path, tiny(family), case, chosen)
+    model = convert(tiny(family), lambda layer, name: name.endswith("experts"), format=format)
+    assert_like_twin(load_checkpoint(model, tmp_path), twin)
+
+
 def test_the_body_of_a_model_loads_without_its_head(tmp_path):
     model = convert(tiny("llama"), format="int4")
     model.save_pretrained(tmp_path)

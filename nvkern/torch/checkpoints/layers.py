@@ -127,7 +127,9 @@ class Replacement:
         """This rank's part of a weight and of its bias, as a packed layer has them."""
         module, source, options = self.module, self.sources[name], self._options
         cut = shards.cut_of(module._parameters[name], is_transposed(module))
-        interleaves = name == "gate_up_proj" and _is_interleaved(module) and not options.gate_first
+        # A packed layer no longer knows how its model kept the rows, but gpt-oss's layout tells.
+        is_gpt_oss = isinstance(module, Experts) and "weight_blocks" in source.quantised[0].tensors
+        interleaves = name == "gate_up_proj" and (is_gpt_oss or (_is_interleaved(module) and not options.gate_first))
         bias = self.sources[key].dense() if (key := tensor_names(module)[name]) in self.sources else None
         if bias is not None:
             bias = (gate_first(bias) if interleaves else bias).to(device, copy=True)
