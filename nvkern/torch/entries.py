@@ -26,14 +26,14 @@ def _names(format: str) -> tuple[str, ...]:
     return "", "_scale", *(["_zero_point"] if kind.has_zeros else ["_scale_2"] if kind.has_second_scale else [])
 
 
-def _types(dtypes: Sequence[DType]) -> tuple[torch.dtype, ...]:
+def torch_types(dtypes: Sequence[DType]) -> tuple[torch.dtype, ...]:
     """Those that may stand for them, the one that nvkern gives first."""
     return tuple(each for dtype in dtypes for each in (*[torch.uint8] * (dtype in _AS_BYTES), TO_TORCH[dtype]))
 
 
 def on_meta(weight: Description) -> Entries:
     layouts = dict(zip(_names(weight.format), weight.plain_layouts, strict=False))
-    made = {name: torch.empty(x.shape, dtype=_types([x.dtype])[0], device="meta") for name, x in layouts.items()}
+    made = {name: torch.empty(x.shape, dtype=torch_types([x.dtype])[0], device="meta") for name, x in layouts.items()}
     return made | ({ORDER: torch.empty(weight.k, dtype=torch.int32, device="meta")} if weight.has_order else {})
 
 
@@ -44,7 +44,9 @@ def fault_of(label: str, name: str, tensor: Any, weight: Description) -> str | N
     if name == "_scale_2":
         weight = dataclasses.replace(weight, by_rows=getattr(tensor, "ndim", 0) == len(weight.shape))
     layout = weight.plain_layouts[_names(weight.format).index(name)]
-    return misfit(label, tensor, layout.shape, _types(weight.kind.scale_types if name == "_scale" else [layout.dtype]))
+    return misfit(
+        label, tensor, layout.shape, torch_types(weight.kind.scale_types if name == "_scale" else [layout.dtype])
+    )
 
 
 def misfit(name: str, tensor: Any, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> str | None:

@@ -13,6 +13,7 @@ import torch
 from nvkern.core.formats import ceil_div
 from nvkern.reference.formats import unswizzle
 from nvkern.torch.checkpoints.plain import Plain
+from nvkern.torch.entries import FLOAT_TYPES, torch_types
 from nvkern.weights.formats import FORMATS
 
 Tensors = Mapping[str, torch.Tensor]
@@ -23,10 +24,8 @@ BESIDE = frozenset(
     + [f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")]
 )
 _SURE_SIGNS = frozenset(f"weight_{end}" for end in ("packed", "qdata", "blocks", "scale", "scales", "scale_inv"))
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WORDS = (torch.int32,)
 _E4M3 = (torch.float8_e4m3fn,)
-_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 _FP4 = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
 
@@ -127,8 +126,7 @@ class Rows(Layout):
         if layer.has("_weight_scale"):
             # torchao may swizzle its scales. They are then four times as wide as plain ones, so the shape tells.
             shapes.append((32 * ceil_div(n, 128), 16 * ceil_div(k, 128)))
-        dtypes = {"mxfp8": _E8M0, "mxfp4": _E8M0, "nvfp4": _E4M3}.get(self.format)
-        dtypes = dtypes or (FLOATS if kind.has_groups else FLOATS + _E8M0)
+        dtypes = torch_types(kind.scale_types)
         scale = layer.take("weight_scale weight_scale_inv weight_scales scale _weight_scale", dtypes, *shapes)
         extra = None
         if kind.has_zeros:
@@ -175,7 +173,7 @@ class Awq(Layout):
         words = layer.take("qweight", _WORDS)
         *stack, k, n = words.shape
         n *= 8
-        scales = layer.take("scales", FLOATS, (*stack, self._groups(k), n))
+        scales = layer.take("scales", FLOAT_TYPES, (*stack, self._groups(k), n))
         return (*stack, n, k), words, scales, layer.take("qzeros", _WORDS, (*stack, self._groups(k), n // 8))
 
     def _plain(self, layer: _Layer, shape: tuple[int, ...], *taken: torch.Tensor) -> Plain:
@@ -194,7 +192,7 @@ class Gptq(Layout):
         words = layer.take("qweight", _WORDS)
         *stack, k, n = words.shape
         k *= 8
-        scales, zeros = layer.take("scales", FLOATS, (*stack, self._groups(k), n)), None
+        scales, zeros = layer.take("scales", FLOAT_TYPES, (*stack, self._groups(k), n)), None
         if self.format == "uint4" or layer.has("qzeros"):
             zeros = layer.take("qzeros", _WORDS, (*stack, self._groups(k), ceil_div(n, 8)))
         groups = layer.take("g_idx", (torch.int32, torch.int64), (*stack, k)) if layer.has("g_idx") else None
@@ -222,7 +220,7 @@ class CompressedIntegers(Layout):
         words = layer.take("weight_packed", _WORDS)
         *stack, n, k = words.shape
         k *= 8
-        scales, zeros = layer.take("weight_scale", FLOATS, (*stack, n, self._groups(k))), None
+        scales, zeros = layer.take("weight_scale", FLOAT_TYPES, (*stack, n, self._groups(k))), None
         if self.format == "uint4":
             zeros = layer.take("weight_zero_point", _WORDS, (*stack, ceil_div(n, 8), self._groups(k)))
         groups = layer.take("weight_g_idx", _WORDS, (*stack, k)) if layer.has("weight_g_idx") else None
