@@ -11,10 +11,6 @@ def element_of(operand: Layout) -> DType:
     return DType.FP4 if operand.dtype is DType.UINT8 else operand.dtype
 
 
-def scale_type_of(scale: Layout) -> DType:
-    return DType.E8M0 if scale.dtype is DType.UINT8 else scale.dtype
-
-
 def check_sizes(m: int, n: int, k: int) -> None:
     if max(n, k) > MAX_SIZE or (isinstance(m, int) and m > MAX_SIZE):
         raise ValueError(f"M, N and K are {m}, {n} and {k}; each may be at most 2^30")

@@ -33,7 +33,7 @@ def _registers(form: Format, strips: int, groups: int) -> Registers:
         return Registers(2, False, 12 if groups * strips == 4 else 16 if is_heavy else 24)
     is_heavy = form.record_bytes >= 48  # its scales take two registers or more in each unit
     if strips == 2 and form.packing and form.packing.bits == 4:
-        is_light = groups == 1 and form.record_bytes <= 48
+        is_light = groups == 1 and (form.record_bytes <= 48 or form.b == "Nvfp4")
         return Registers(1 + is_light, True, 16 if is_light or (groups == 2 and is_heavy) else 20)
     units = (4 if form.b == "Mxfp8" else 2) // max(groups, strips)
     if strips == 2:
@@ -42,8 +42,8 @@ def _registers(form: Format, strips: int, groups: int) -> Registers:
 
 
 def _is_lean(form: Format) -> bool:
-    """Whether the kernel is bound by its instructions."""
-    return form.packing is not None and form.packing.bits == 4
+    """Whether it has been measured to gain from fewer instructions beside its loads."""
+    return form.packing is not None and form.b != "Mxfp8"
 
 
 def unit_k(form: Format) -> int:

@@ -91,14 +91,13 @@ struct Grouped : Pairs<(C::WIDTH > 64)> {
   }
 
   DEVICE explicit Grouped(const Params& p) : rank(blockIdx.x & is_paired(p)), steps(p.steps), p(p) {
-    tiles = p.groups.tiles[0].x;
     band_word = band_of(first_unit(p));
     fetch(first_unit(p));
     next();
   }
 
   DEVICE bool next() {
-    if (unit >= tiles * p.order.units) return false;
+    if (unit >= units()) return false;
     const int weights = ((across << is_paired(p)) + rank) * (C::SWAP ? C::tile_rows(p) : C::tile_columns(p));
     group = entry.x, tokens = entry.z;
     row = C::SWAP ? weights : entry.y, column = C::SWAP ? entry.y : weights;
@@ -117,18 +116,21 @@ struct Grouped : Pairs<(C::WIDTH > 64)> {
  private:
   const Params& p;
   int tokens;
-  u32 tiles, unit, across;  // the last two, and `entry`, are of the next tile
-  u32 band_word;            // of the tile after that
+  u32 unit, across;  // these, and `entry`, are of the next tile
+  u32 band_word;     // of the tile after that
   int4 entry;
+
+  // Loaded each time, since a register for it would be spilled.
+  DEVICE u32 units() const { return p.groups.tiles[0].x * p.order.units; }
 
   // A band has the same units as its tiles would have one by one.
   DEVICE u32 band_of(u32 index) const {
-    return HAS_BANDS && index < tiles * p.order.units ? p.groups.tiles[1 + index / p.order.band_units].w : 0;
+    return HAS_BANDS && index < units() ? p.groups.tiles[1 + index / p.order.band_units].w : 0;
   }
 
   DEVICE void fetch(u32 index) {
     unit = index;
-    if (unit >= tiles * p.order.units) return;
+    if (unit >= units()) return;
     u32 tile = unit / p.order.band_units;
     across = unit - tile * p.order.units;
     if constexpr (HAS_BANDS) {
