@@ -53,7 +53,7 @@ def test_two_streams_and_a_graph_share_nothing(gpu):
             expected, wrong = [call(x=x) for x in inputs], gpu.put(np.zeros(2, np.int64))
             gpu.synchronise()
             with gpu.using(streams[0]):
-                replayed_wrong, replay, _ = checking_graph(gpu, call)
+                replayed_wrong, replay, _read_by_the_graph = checking_graph(gpu, call)
             for _ in range(50):
                 # A hundred calls on each stream are queued behind a delay, so that they run at the same time.
                 for stream in streams:
