@@ -43,7 +43,7 @@ DEVICE void run_items(const Params& p, const TableTile& tile, int n0, int stop, 
   Array<typename T::Sums, T::STRIPS> sums{};
 #pragma unroll 1
   while (true) {
-    // A second launch_dependents does nothing on the GPU. It keeps the loads from being spread among the arithmetic.
+    // Only the first of these has an effect. The rest keep the compiler from spreading the loads among the arithmetic.
     griddep_launch_dependents();
     strips.multiply(p, sums, tokens);
     if (at.tile >= warps) {

@@ -13,6 +13,11 @@ from nvkern.runtime.launch import Launch
 from nvkern.runtime.sources import Variant
 
 MOST_SCANNED = 256  # rows
+# Rows are scanned up to one a group, within these bounds. The upper one is less where sorted rows get a faster kernel.
+_ALWAYS_SCANNED, _SCANNED_OR_FASTER, _SCANNED_OR_ALIKE = 16, 48, 128
+_SCAN_K_TILES = {4: 8, 8: 3, 16: 3}  # by a weight's bits: those that repay a warp for first going through the ids
+_SCAN_WARPS = {4: 4, 8: 4, 16: 8}  # the most of a block, where blocks take several waves
+_SMALL_SIZE = 1.75  # the mean size of group up to which small_grouped.cu is the best
 # A tile's tokens, and the mean size of group up to which it is the best. Groups vary, and each tile reads the weights.
 # Narrow tiles serve longer where weights are decoded, since two blocks an SM hide each other's decoding.
 _PACKED_SIZES = {16: 3, 32: 18, 64: 45, 128: 140, 256: 2**31}
@@ -61,8 +66,7 @@ def _small(p: Product, gpu: Gpu, groups: int) -> small.Small:
     tile_k, warps_per_sm = small.tile_k_and_warps(p.format, strips, 1)
     blocks = ceil_div(p.n, STRIP_ROWS * strips) * min(p.m, groups)
     k_tiles, bits = ceil_div(p.k, tile_k), p.format.packing.bits if p.format.packing else BITS[p.format.b]
-    # Each warp first goes through the ids, so it needs several K tiles to be worth starting.
-    few = min(ceil_div(k_tiles, 8 if bits == 4 else 3), 8 if bits == 16 else 4)
+    few = min(ceil_div(k_tiles, _SCAN_K_TILES[bits]), _SCAN_WARPS[bits])
     return small.Small(small.filling_warps(blocks, warps_per_sm, k_tiles, gpu, few), 1, 0, strips)
 
 
@@ -118,9 +122,10 @@ def _legal(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choice
 def _usually_scanned(form: Format, groups: int, gpu: Gpu) -> int:
     """The most rows for which the launch that sorts them costs more than it saves."""
     if small_grouped.serves(form):
-        return min(max(groups, 16), 48)
-    has_ring = gpu.has_wgmma and form.packing is not None and form.packing.bits == 8
-    return min(groups - 1, 48) if has_ring else min(max(groups, 16), 128)
+        return min(max(groups, _ALWAYS_SCANNED), _SCANNED_OR_FASTER)
+    if gpu.has_wgmma and form.packing is not None and form.packing.bits == 8:  # these stream best through TMA
+        return min(groups - 1, _SCANNED_OR_FASTER)
+    return min(max(groups, _ALWAYS_SCANNED), _SCANNED_OR_ALIKE)
 
 
 def choices(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choice]:
@@ -133,7 +138,7 @@ def choices(products: Sequence[Product], gpu: Gpu, may_scan: bool) -> list[Choic
         if choice.scans:
             return p.m <= _usually_scanned(p.format, groups, gpu)
         if choice.kernel == "small":
-            return 4 * p.m <= 7 * groups
+            return p.m <= _SMALL_SIZE * groups
         sizes = _TILED_SIZES if choice.kernel == "tiled" else _PACKED_SIZES if p.format.packing else _RAW_SIZES
         return p.m <= sizes[choice.tokens] * groups or choice.tokens == legal[-1].tokens
 

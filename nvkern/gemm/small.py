@@ -42,7 +42,7 @@ def _registers(form: Format, strips: int, groups: int) -> Registers:
 
 
 def _is_lean(form: Format) -> bool:
-    """Whether it has been measured to gain from fewer instructions beside its loads."""
+    """Whether whole K tiles load with no tests, which leaves instruction slots to decoding. Not tried for MXFP8."""
     return form.packing is not None and form.b != "Mxfp8"
 
 
