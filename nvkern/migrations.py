@@ -69,6 +69,15 @@ def _tuning_entry_2(entry: Stored) -> Stored:
     return entry
 
 
+def _layer_2(state: Stored) -> Stored:
+    """Version 1 had a sample of its weight in place of a checksum. None passes the reader's check, and -1 fails it."""
+    weight, scale = state["weight"], state["scale"]
+    if weight is None or getattr(weight, "is_meta", False):
+        return state | {"checksum": None}
+    sample = weight[0, :32].tolist() + [row[0] for row in scale[:16].tolist()]  # CuPy would compile for a column
+    return state | {"checksum": None if sample == state["sample"] else -1}
+
+
 def _torch_layer_2(state: Stored) -> Stored:
     """Version 1 was an MXFP8 `Linear` with no parameters, whose weight had no dtype."""
     module, weight, bias = state["module"], state["weight"], state["bias"]
@@ -79,7 +88,7 @@ def _torch_layer_2(state: Stored) -> Stored:
         "shape": tuple(weight.shape),
         "dtype": "float16" if bias is not None and str(bias.dtype) == "torch.float16" else "bfloat16",
         "tensors": {"": weight, "_scale": state["scale"]},
-        "sample": state["sample"],
+        "checksum": _layer_2(state)["checksum"],
         "place": weight,
     }
     return {"module": module | {"fp8_activations": False}, "weights": {"weight": record}, "biases": {"bias": bias}}
@@ -87,7 +96,7 @@ def _torch_layer_2(state: Stored) -> Stored:
 
 CALL = Format()  # a line of the calls file. A tuning entry holds a call too, so a step here needs one there.
 TUNING_ENTRY = Format((_tuning_entry_2,))
-LAYER = Format()  # the state in the pickle of an MxFp8MarlinLinear
+LAYER = Format((_layer_2,))  # the state in the pickle of an MxFp8MarlinLinear
 PACKED_WEIGHT = Format()  # of a PackedWeight
 PACKED_TENSOR = Format()  # of a PackedTensor
 TORCH_LAYER = Format((_torch_layer_2,))  # and of a layer of nvkern.torch, which holds those of its PackedTensors

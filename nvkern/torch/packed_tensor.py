@@ -15,6 +15,7 @@ from nvkern.core.formats import DType
 from nvkern.migrations import PACKED_TENSOR
 from nvkern.torch.checkpoints.plain import ROWS, Plain
 from nvkern.torch.entries import FLOAT_TYPES, Entries, entries_of, on_meta, plain_of
+from nvkern.weights.checksums import checksum, require_as_saved
 from nvkern.weights.description import STRIP_ROWS, Description
 from nvkern.weights.formats import format_named
 from nvkern.weights.packed import PackedWeight
@@ -245,7 +246,7 @@ class PackedTensor(torch.Tensor):
             "shape": own.shape,
             "dtype": str(self.dtype).removeprefix("torch."),
             "tensors": tensors,
-            "sample": _sample(tensors) if tensors else None,
+            "checksum": checksum(tensors.values()),
             "place": self.packed.new_empty(1),  # which `map_location` moves
         }
 
@@ -319,11 +320,6 @@ def join(parts: Sequence[PackedTensor]) -> bool:
     return True
 
 
-def _sample(tensors: Entries) -> list[int]:
-    data, scale = (tensors[name].view(torch.uint8) for name in ("", "_scale"))
-    return data.flatten()[:32].tolist() + scale[..., 0].flatten()[:16].tolist()
-
-
 def _restored(state: dict[str, Any]) -> PackedTensor:
     if not PACKED_TENSOR.knows(version := state.get("version")):
         raise ValueError(
@@ -340,9 +336,7 @@ def _restored(state: dict[str, Any]) -> PackedTensor:
         scale_type = dtype if dtype in FLOAT_TYPES else torch.float32
         description = described(state["format"], state["group_size"], state["shape"], scale_type)
         return PackedTensor.blank(description, dtype, state["place"].device)
-    # torch's legacy file format fills its tensors only after unpickling, when garbage would have been packed.
-    if _sample(tensors) != state["sample"]:
-        raise ValueError("the pickled weight is not as it was saved; use torch.save's default zip format")
+    require_as_saved(tensors.values(), state["checksum"])
     return PackedTensor.of(plain_of(tensors, state["format"], state["group_size"]).pack(), dtype)
 
 

@@ -17,6 +17,7 @@ from nvkern.interop.view import HOST
 from nvkern.migrations import PACKED_WEIGHT
 from nvkern.reference.pieces import blocks_in
 from nvkern.weights import arrays
+from nvkern.weights.checksums import checksum, require_as_saved
 from nvkern.weights.description import Description
 from nvkern.weights.packing import PACK_WEIGHT, UNPACK_WEIGHT, unpack_options
 
@@ -142,17 +143,15 @@ class PackedWeight:
             plain = [each.to_numpy().copy() for each in plain]
             gpu = None if self._buffer.view.device == HOST else self._buffer.view.device
         data, scale, *extra = plain
-        return {
+        stored = {"data": data.view(byte), "scale": scale.view(byte), "extra": extra[0] if extra else None}
+        return stored | {
             "version": PACKED_WEIGHT.version,
             "format": self.format,
             "group_size": self.group_size,
-            "data": (data := data.view(byte)),
-            "scale": scale.view(byte),
             "scale_dtype": self._description.scale_dtype.value,
-            "extra": extra[0] if extra else None,
             "order": None if self._order is None else self._order.tolist(),
             "gpu": gpu,
-            "sample": _sample(data),
+            "checksum": checksum(stored.values()),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -161,9 +160,7 @@ class PackedWeight:
                 f"the pickled weight has format version {version}; expected {PACKED_WEIGHT.version}, so upgrade nvkern"
             )
         state = PACKED_WEIGHT.upgraded(state, version)
-        # torch's legacy file format fills its tensors only after unpickling, when garbage would have been packed.
-        if _sample(state["data"]) != state["sample"]:
-            raise ValueError("the pickled weight is not as it was saved; use torch.save's default zip format")
+        require_as_saved((state["data"], state["scale"], state["extra"]), state["checksum"])
         plain = state["data"], arrays.as_type(state["scale"], DType(state["scale_dtype"])), state["extra"]
         data, scale, extra = (arrays.on_device(each, HOST if state["gpu"] is None else state["gpu"]) for each in plain)
         scale = scale if extra is None else [scale, extra]
@@ -231,8 +228,3 @@ def _facts(part: PackedWeight) -> dict[str, Any]:
     w = part._description
     facts = {"format": w.format, "K": w.k, "matrices": w.matrices, "group_size": w.group_size}
     return facts | {"scales of dtype": w.scale_dtype if w.kind.has_groups else None}
-
-
-def _sample(data: Any) -> list[int]:
-    flat = data.reshape(-1)
-    return flat[:16].tolist() + flat[-16:].tolist()

@@ -266,18 +266,13 @@ def test_a_pickle_of_a_later_version_is_refused():
     refused(lambda: object.__new__(PackedWeight).__setstate__(state | {"version": 2}), "version 2...upgrade nvkern")
 
 
-def test_torch_saves_it_with_weights_only_but_not_in_its_legacy_format():
+def test_torch_saves_it_with_weights_only():
     import torch
 
-    def saved(**options):
-        torch.save(packed, file := io.BytesIO(), **options)
-        return io.BytesIO(file.getvalue())
-
     packed = Weight.random("nvfp4", (512, 512), ordered=True).packed(BACKENDS["torch-cpu"])
+    torch.save(packed, file := io.BytesIO())
     with torch.serialization.safe_globals([PackedWeight]):
-        assert torch.equal(torch.load(saved(), weights_only=True)._buffer, packed._buffer)
-    legacy = saved(_use_new_zipfile_serialization=False)
-    refused(lambda: torch.load(legacy, weights_only=False), "use torch.save's default zip format")
+        assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True)._buffer, packed._buffer)
 
 
 # Refusals

@@ -62,7 +62,8 @@ def test_version_1_of_the_layer():
     state = version_1(np.asarray) | {"in_features": 32, "out_features": 16, "gpu": None}
     layer = opened("nvkern.ops.linear", "MxFp8MarlinLinear", state)
     assert layer(np.ones(32, BF16)).tolist() == [100] * 16
-    np.testing.assert_equal(layer.__getstate__(), state)
+    stored = layer.__getstate__()
+    np.testing.assert_equal(*([each[name] for name in ("weight", "scale", "bias")] for each in (stored, state)))
 
 
 def test_version_1_of_the_module():
@@ -79,11 +80,59 @@ def test_a_later_version_is_refused(layer):
         layer.__setstate__(layer.__getstate__() | {"version": newest + 1})
 
 
-def test_a_weight_that_is_not_filled_in_yet_is_refused():
+@pytest.mark.parametrize("place", [("nvkern.torch.linear", "Linear"), ("nvkern.ops.linear", "MxFp8MarlinLinear")])
+def test_a_weight_of_version_1_that_is_not_filled_in_yet_is_refused(place):
     state = version_1(torch.from_numpy) | {"module": vars(torch.nn.Module())}
     state["weight"].zero_()
     with pytest.raises(ValueError, match="default zip format"):
-        opened("nvkern.torch.linear", "Linear", state)
+        opened(*place, state)
+
+
+def holder_of_a_weight(kind, rows, device="cpu"):
+    torch.manual_seed(rows)
+    dense = torch.nn.Linear(512, rows).to(device, torch.bfloat16).requires_grad_(False)
+    if kind == "module":
+        return convert(torch.nn.Sequential(dense), format="uint4")[0]
+    if kind == "weight":
+        return nvkern.PackedWeight(*nvkern.quantize(dense.weight, "nvfp4"), "nvfp4")
+    layer = nvkern.MxFp8MarlinLinear(512, rows)
+    layer.set_weight(*nvkern.quantize(dense.weight, "mxfp8"), bias=dense.bias)
+    return layer
+
+
+def packed_from(state):
+    """The tensors of a state that are packed as it opens."""
+    tensors = state["weights"]["weight"]["tensors"] if "weights" in state else state
+    return [each for each in tensors.values() if isinstance(each, torch.Tensor)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kind", ["layer", "module", "weight"])
+def test_a_wrong_byte_anywhere_in_a_pickled_weight_is_refused(kind, device):
+    holder, rng = holder_of_a_weight(kind, 64, device), np.random.default_rng(0)
+    tensors = packed_from(state := holder.__getstate__())
+    assert len(tensors) == 3
+    for tensor in tensors:
+        stored = tensor.view(-1).view(torch.uint8)
+        for index in (0, *rng.integers(len(stored), size=4), -1):
+            stored[index] ^= 1
+            with pytest.raises(ValueError, match="default zip format"):
+                object.__new__(type(holder)).__setstate__(state)
+            stored[index] ^= 1
+    object.__new__(type(holder)).__setstate__(state)
+
+
+@pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")
+@pytest.mark.parametrize("kind", ["layer", "module", "weight"])
+def test_the_legacy_format_of_torch_never_gives_a_wrong_weight(kind):
+    """Its tensors start with what the allocator last held, which now and then is the whole of the right one."""
+    for holder in [holder_of_a_weight(kind, rows) for rows in (16, 64, 128, 512)] * 10:
+        try:
+            loaded = saved_and_loaded(holder, _use_new_zipfile_serialization=False)
+        except ValueError as error:
+            assert "default zip format" in str(error)
+        else:
+            assert all(map(torch.equal, packed_from(loaded.__getstate__()), packed_from(holder.__getstate__())))
 
 
 @pytest.mark.parametrize("device", DEVICES)
