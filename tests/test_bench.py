@@ -195,7 +195,18 @@ def test_a_sample_keeps_whole_layers_of_every_case():
     whole, half = (collections.Counter(case for case, _ in part) for part in (steps, kept))
     assert all(2 * half[case] == whole[case] for case in whole)
     assert kept == shapes.sample(steps, 0.5, 1) != shapes.sample(steps, 0.5, 2) and shapes.sample(steps, 1, 1) == steps
-    assert len({shape[0] for case, shape in kept if case == "moe_int4"}) == len(EXPERTS) / 2
+    assert len({shape[0] for case, shape in kept if case == "moe_int4"}) == 3
+
+
+def test_no_published_layer_of_experts_is_one_that_the_kernels_are_tuned_on():
+    def layers(case, seed):
+        return {
+            (shape[0], *shape[2:]) if "grouped" in case else EXPERTS[shape[0]] for shape in CASES[case].shapes(seed)
+        }
+
+    for case in (*comparisons.MOE_CASES, *comparisons.GROUPED_CASES):
+        assert len(layers(case, PUBLISHED_SEED)) >= 5
+        assert not layers(case, PUBLISHED_SEED) & layers(case, TUNING_SEED)
 
 
 def test_a_wrong_or_refusing_peer_costs_only_its_own_time(on_host, monkeypatch):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 MOST_TOKENS = 8192
 SHARDS = (1, 2, 4, 8)
-TUNING_SEED, PUBLISHED_SEED = 1, 9
+TUNING_SEED, PUBLISHED_SEED = 1, 10
 
 
 class Model(NamedTuple):
@@ -61,7 +61,7 @@ MODELS = {
     "DeepSeek-V3": LatentAttentionModel(7168, 18432, 128, 128),
 }
 # The count of experts, top-k, the hidden size and an expert's intermediate size, of which some have one GPU's shard.
-EXPERTS = {
+_TUNING_EXPERTS = {
     "qwen3": (128, 8, 2048, 768),  # Qwen3-30B-A3B
     "gpt_oss": (32, 4, 2880, 2880),  # gpt-oss-20b
     "deepseek": (256, 8, 7168, 2048 // 8),  # DeepSeek-V3
@@ -69,6 +69,26 @@ EXPERTS = {
     "qwen3_next": (512, 10, 2048, 512 // 2),  # Qwen3-Next-80B-A3B
     "olmoe": (64, 8, 2048, 1024),  # OLMoE-1B-7B
 }
+_OTHER_EXPERTS = {
+    "deepseek_v4": (256, 6, 4096, 2048 // 4),  # DeepSeek-V4-Flash
+    "ernie": (64, 6, 2560, 1536),  # ERNIE-4.5-21B-A3B
+    "glm_air": (128, 8, 4096, 1408),  # GLM-4.5-Air
+    "jamba": (16, 2, 4096, 14336 // 4),  # Jamba-v0.1
+    "kimi_linear": (256, 8, 2304, 1024 // 2),  # Kimi-Linear-48B-A3B
+    "lfm2": (32, 4, 2048, 1792),  # LFM2-8B-A1B
+    "minimax": (256, 8, 3072, 1536 // 4),  # MiniMax-M2
+    "mistral4": (128, 4, 4096, 2048 // 2),  # Mistral-Small-4
+    "phi": (16, 2, 4096, 6400 // 2),  # Phi-3.5-MoE
+    "qwen1_5": (60, 4, 2048, 1408),  # Qwen1.5-MoE-A2.7B
+    "qwen3_5": (256, 8, 2048, 512),  # Qwen3.5-35B-A3B
+    "solar": (128, 8, 4096, 1280 // 2),  # Solar-Open-100B
+}
+EXPERTS = _TUNING_EXPERTS | _OTHER_EXPERTS
+
+
+def draw_experts(seed: int) -> list[str]:
+    """The tuning seed has the layers on which the choice of kernels is tuned, and any other as many of the rest."""
+    return sorted(random.Random(seed).sample(list(_TUNING_EXPERTS if seed == TUNING_SEED else _OTHER_EXPERTS), 6))
 
 
 def draw(seed: int | str, count: int, multiple: int = 16) -> list[tuple[int, int, int]]:

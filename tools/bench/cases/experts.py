@@ -13,7 +13,7 @@ from torch import Tensor
 from tools.bench import pools, weights
 from tools.bench.cases import packed, products
 from tools.bench.contenders import CASES, Call, Case, Shape, ours
-from tools.bench.layers import EXPERTS
+from tools.bench.layers import EXPERTS, draw_experts
 from tools.bench.problems import Problem
 from tools.bench.weights import BLOCKS, Weight
 
@@ -78,7 +78,7 @@ def _draw(stream: str, seed: int, least: int = 1) -> list[Shape]:
     """For each model a log-uniform count of tokens from each range. The routings take turns."""
     generator = random.Random(f"{seed} {stream}")
     turn, drawn = generator.randrange(2), []
-    for row, model in enumerate(EXPERTS):
+    for row, model in enumerate(draw_experts(seed)):
         for column, (low, high) in enumerate(RANGES.values()):
             m = round(low * (high / low) ** generator.random())
             drawn += [(model, ROUTINGS[(turn + row + column) % 2], m)] * (m >= least)

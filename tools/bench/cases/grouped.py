@@ -10,7 +10,7 @@ from torch import Tensor
 from tools.bench import pools, weights
 from tools.bench.cases import experts, products
 from tools.bench.contenders import BOTH, CASES, Call, Case, Shape, contender, ours
-from tools.bench.layers import EXPERTS
+from tools.bench.layers import EXPERTS, draw_experts
 from tools.bench.pools import BF16
 from tools.bench.problems import Problem, Unfinished, nbytes
 from tools.bench.weights import BLOCKS, ROWS, Weight, as_stored
@@ -44,8 +44,8 @@ def _draw(name: str, seed: int) -> list[Shape]:
     """Each model at 1024 to 8192 tokens. Its two products take turns."""
     generator = random.Random(f"{seed} grouped {name}")
     turn, drawn = generator.randrange(2), []
-    for index, (model, (count, top_k, *_)) in enumerate(EXPERTS.items()):
-        hidden, inner = experts.sizes(name, model)
+    for index, model in enumerate(draw_experts(seed)):
+        (count, top_k, *_), (hidden, inner) = EXPERTS[model], experts.sizes(name, model)
         n, k = (hidden, inner) if (turn + index) % 2 else (2 * inner, hidden)
         drawn.append((count, top_k * round(1024 * 8 ** generator.random()), n, k))
     return drawn
