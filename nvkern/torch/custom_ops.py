@@ -1,8 +1,8 @@
 """Every op as `torch.ops.nvkern.<name>`, and as `<name>_out`, which writes into given tensors.
 
-Only torch.compile's tracer is sent to them, so an eager call never passes through torch's dispatcher. An op with no
-public function of its name is `_<name>`. Files from torch.export store names and schemas, so a schema may only grow
-at its end, by arguments that have defaults.
+Only a call that is traced or counted is sent to them, so an ordinary one never passes through torch's dispatcher. An op
+with no public function of its name is `_<name>`. Files from torch.export store names and schemas, so a schema may only
+grow at its end, by arguments that have defaults.
 """
 
 import itertools
@@ -16,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils.flop_counter import _FlopCounterMode, register_flop_formula
 
 import nvkern
 from nvkern.core import checks, dispatch
@@ -25,6 +27,7 @@ from nvkern.interop.arrays import transposed
 from nvkern.interop.staging import STAGERS, Stager
 from nvkern.interop.torch_adapter import FROM_TORCH, TO_TORCH
 from nvkern.interop.view import Layout, row_major_strides
+from nvkern.torch.flops import FLOPS
 from nvkern.torch.kernels import traced_launch
 
 _LIBRARY = torch.library.Library("nvkern", "DEF")
@@ -39,7 +42,7 @@ def register() -> None:
             _register(op)
     torch.compiler.substitute_in_graph(dispatch.call)(_traced_call)
     torch.compiler.substitute_in_graph(transposed)(_traced_transposed)
-    STAGERS.append(Stager(_has_tracer, _staged_call, traced_launch))
+    STAGERS.extend([Stager(_has_tracer, _staged_call, traced_launch), Stager(_has_watcher, _watched_call)])
 
 
 def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:
@@ -65,8 +68,28 @@ def _staged_call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any
     return out
 
 
+def _is_mode_watching() -> bool:
+    return bool(get_proxy_mode()) or any(type(each) is _FlopCounterMode for each in _get_current_dispatch_mode_stack())
+
+
+def _has_watcher(arrays: Sequence[Any], stream: Any) -> bool:
+    """torch.jit.trace, make_fx and the FLOP counter run on real tensors, and see only torch's ops."""
+    is_watched = _is_jit_tracing() or (_dispatch_modes() and _is_mode_watching())
+    return bool(is_watched) and stream is None and all(isinstance(each, torch.Tensor | None) for each in arrays)
+
+
+def _watched_call(op: Op, arrays: tuple, options: tuple, *rest: Any) -> Any:
+    if _is_jit_tracing():  # TorchScript takes no bool for a Scalar
+        options = tuple(int(each) if isinstance(each, bool) else each for each in options)
+    elif op.loads_weights:  # not all of these are custom ops, and an order comes as a NumPy array
+        with _disable_current_modes():
+            arrays = tuple(x if x is None else torch.as_tensor(x, device=arrays[0].device) for x in arrays)
+            return dispatch.call(op, arrays, options, *rest)
+    return _traced_call(op, arrays, options, *rest)
+
+
 def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
-    """`dispatch.call`, but torch.jit and torch.fx see it. They would take its result for a constant.
+    """`dispatch.call`, but torch.fx sees it, and so does a watcher if it repeats an earlier call on a GPU.
 
     A meta tensor gets the result's shape.
     """
@@ -74,13 +97,11 @@ def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
         type(x := arrays[0]) is not torch.Tensor
         or x.is_meta
         or _is_jit_tracing()
-        or (_dispatch_modes() and get_proxy_mode())
+        or (_dispatch_modes() and _is_mode_watching())
     )
     if not is_watched:
         return dispatch.call(op, arrays, options, scalars)
-    if _is_jit_tracing():  # TorchScript takes no bool for a Scalar
-        options = tuple(int(each) if isinstance(each, bool) else each for each in options)
-    return _traced_call(op, arrays, options, scalars)
+    return _watched_call(op, arrays, options, scalars)
 
 
 def _traced_call(
@@ -151,10 +172,24 @@ def _register(op: Op) -> None:
     def fake(*given: Any) -> Any:
         return _fake(op, *plain.split(given)[:2])
 
+    def count(arrays: tuple, options: tuple, outputs: Sequence[torch.Tensor]) -> int:
+        names = *op.arrays, *op.options, *op.outputs
+        return FLOPS[op.name](Arguments(**dict(zip(names, (*arrays, *options, *outputs), strict=True))))
+
+    def flops(*given: Any, out_val: Any) -> int:
+        return count(*plain.split(given)[:2], out_val if len(op.outputs) > 1 else (out_val,))
+
+    def flops_into(*given: Any, out_val: None) -> int:
+        arrays, options, _, (_, *out) = into.split(given)
+        return count(arrays, options, out)
+
     name, results = _NAMES[op.name], ", ".join("Tensor" for _ in op.outputs)
     _define(name, f"({plain.schema}) -> ({results})", run, fake)
     _define(f"{name}_out", f"({into.schema}) -> ()", run_into, lambda *given: None)
     torch.library.register_autograd(f"nvkern::{name}", _backward, setup_context=_note_inputs, lib=_LIBRARY)
+    if op.name in FLOPS:
+        register_flop_formula(getattr(torch.ops.nvkern, name), get_raw=True)(flops)
+        register_flop_formula(getattr(torch.ops.nvkern, f"{name}_out"), get_raw=True)(flops_into)
 
 
 class _Parameters:

@@ -10,7 +10,6 @@ from nvkern.core import checks
 from nvkern.migrations import TORCH_LAYER
 from nvkern.torch.checkpoints import prepare_for_saving
 from nvkern.torch.entries import FLOAT_TYPES, ORDER, SUFFIXES, Entries, fault_of, misfit, on_meta, plain_of
-from nvkern.torch.offload import PackingMap
 from nvkern.torch.packed_tensor import PackedTensor, fence, refuse
 from nvkern.torch.parameters import Parameters
 from nvkern.torch.rounding import is_exporting, may_round
@@ -61,11 +60,6 @@ class PackedLayer(torch.nn.Module):
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise RuntimeError("torch.jit.script cannot compile nvkern's layers; use torch.compile or torch.export")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_hf_hook":
-            PackingMap.install(value, {name: self._parameters[name] for name in self._NAMES})
-        super().__setattr__(name, value)
 
     def _refuse_to_run(self) -> NoReturn:
         kind = f"nvkern.torch.{type(self).__name__}"

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -153,6 +153,7 @@ class PackedTensor(torch.Tensor):
     def write(self, values: Plain) -> None:
         """They are on its device, and go into the memory that it has if they are laid out alike."""
         new, (own, dtype, _, whole, start, _) = values.pack(), self.form
+        torch.autograd.graph.increment_version(self)  # so that a backward pass which needs the old values raises
         if new._description.options != own.options or (whole and (new._description != own or own.has_order)):
             self.become(new._buffer, Form(new._description, dtype))
             return
@@ -209,6 +210,17 @@ class PackedTensor(torch.Tensor):
             refuse("assignment to .data")
         torch.Tensor.data.__set__(self, value)
         self.become(value.packed, value.form)
+
+    def data_ptr(self) -> int:
+        """accelerate takes weights with equal pointers to be tied. This one tells them apart, and is no address."""
+        return 0 if self.is_meta else ~(self.packed.data_ptr() + self.start)
+
+    def share_memory_(self) -> Self:
+        self.packed.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.packed.is_shared()
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         refuse("numpy")

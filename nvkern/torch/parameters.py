@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nvkern.torch.offload import prepare_for_offloading
 from nvkern.torch.packed_tensor import PackedTensor
 from nvkern.torch.rounding import is_exporting
 
@@ -24,6 +25,7 @@ def _noted(change: Any) -> Callable:
     def noting(self: "Parameters", *args: Any, **kwargs: Any) -> Any:
         result = change(self, *args, **kwargs)
         self.plain = {name: _Attributes(each) for name, each in self.items() if isinstance(each, PackedTensor)}
+        prepare_for_offloading()  # which starts with such a change, to the meta device
         return result
 
     return noting

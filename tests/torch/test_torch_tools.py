@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.nn.utils import parametrizations, prune
+from torch.utils.flop_counter import FlopCounterMode
 
 import nvkern
 from nvkern import ScalingType, SwizzleType
@@ -270,17 +271,126 @@ def test_autocast_sets_the_type_of_a_layers_result():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("where", ["memory", "disk"])
-def test_accelerate_offloads_the_weights(device, where, tmp_path):
+@pytest.mark.parametrize("where", ["memory", "disk", "by map"])
+@pytest.mark.parametrize("preloaded", [None, ["Qwen3MoeDecoderLayer"], ["Qwen3MoeAttention", "Experts"]])
+def test_accelerate_offloads_the_weights(device, where, preloaded, tmp_path):
     model, twin = pair("qwen3_moe")
     if where == "memory":
-        accelerate.cpu_offload(model, torch.device(device))
+        accelerate.cpu_offload(model, torch.device(device), preload_module_classes=preloaded)
+    elif where == "disk":
+        accelerate.disk_offload(model, tmp_path, torch.device(device), preload_module_classes=preloaded)
     else:
-        accelerate.disk_offload(model, tmp_path, torch.device(device))
+        places = {"model": "disk", "lm_head": "disk"}
+        accelerate.dispatch_model(model, places, device, offload_dir=tmp_path, preload_module_classes=preloaded)
     with torch.no_grad():
         found, expected = model(prompt()).logits.float().cpu(), twin(prompt()).logits.float()
     assert torch.cosine_similarity(found, expected, -1).median() > 0.999
     assert all(each.packed.is_meta for each in model.parameters() if isinstance(each, PackedTensor))
+
+
+@pytest.mark.parametrize("preloaded", [None, ["Sequential"]])
+def test_weights_come_back_when_accelerates_hooks_are_removed(preloaded):
+    model, x = mlp(), rows()
+    expected = model(x)
+    accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(model, preload_module_classes=preloaded))
+    assert torch.equal(model(x), expected)
+
+
+def test_offloaded_dense_weights_are_refused_by_name():
+    dense = nn.Sequential(nn.Linear(64, 32)).bfloat16()
+    with pytest.raises(RuntimeError, match=r"lack '0\.weight_scale', which nvkern's layer needs"):
+        convert(accelerate.cpu_offload(dense, preload_module_classes=["Sequential"]))(rows())
+
+
+@pytest.mark.filterwarnings("ignore:The following device_map keys")
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_accelerate_ties_only_a_layer_that_comes_twice(place, tmp_path):
+    twice, x = nn.Linear(64, 64), rows()
+    model = convert(nn.Sequential(twice, nn.Linear(64, 64), twice, nn.Linear(64, 64)).bfloat16())
+    expected = model(x)
+    accelerate.dispatch_model(
+        model, {"0": "cpu", "1": place, "2": "cpu", "3": "cpu"}, None, None, tmp_path, force_hooks=True
+    )
+    assert torch.equal(model(x), expected)
+
+
+def flops(function, *inputs):
+    with FlopCounterMode(display=False) as counter:
+        function(*inputs)
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "qwen3_moe", "deepseek_v4"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_model_counts_its_twins_flops(family, mode):
+    model, twin = pair(family)
+    twin.set_experts_implementation("eager")  # torch counts nothing for its own grouped product
+    with mode():
+        assert flops(model, prompt()) == flops(twin, prompt()) > 0
+
+
+@pytest.mark.gpu
+def test_a_model_that_has_run_on_a_gpu_counts_its_flops():
+    (model, _), ids = pair("deepseek_v4"), prompt(device="cuda")
+    with torch.no_grad():
+        first = flops(model.cuda(), ids)
+        assert flops(model, ids) == first > 0
+
+
+def test_the_products_count_two_flops_for_each_term():
+    m, n, k, row = 3, 32, 128, ScalingType.RowWise
+    x, weight, stack, offs = rows(m, k), rows(n, k), rows(2 * n, k).view(2, n, k), torch.tensor([1, m]).int()
+    (a, scale), (b, scale_b) = (nvkern.quantize(each, "fp8_row") for each in (x, stack))
+    (a4, scale4), (b4, scale_b4) = (nvkern.quantize(each, "mxfp4") for each in (x, weight))
+    order = torch.randperm(k, dtype=torch.int32)
+
+    def marlin():
+        layer = nvkern.MxFp8MarlinLinear(k, n)
+        layer.set_weight(*nvkern.quantize(weight, "mxfp8"))
+        return nvkern.MxFp8MarlinLinear.fuse(layer)(x)
+
+    products = [
+        lambda: nvkern.linear(x[None], weight, activation="swiglu"),
+        lambda: nvkern.linear(x, nvkern.PackedWeight(b4, scale_b4, "mxfp4", order=order), out=rows(m, n)),
+        marlin,
+        lambda: nvkern.scaled_mm(*mx_operands(x, weight)),
+        lambda: nvkern.scaled_addmm_(rows(m, n), *mx_operands(x, weight)),
+        lambda: nvkern.tgv_gemm(a4, b4.T, a_descale=scale4, b_descale=scale_b4),
+        lambda: nvkern.grouped_mm(x, stack.mT, offs=offs),
+        lambda: nvkern.scaled_grouped_mm(a, b.mT, scale[:, 0], row, scale_b[..., 0], row, offs=offs),
+    ]
+    assert list(map(flops, products)) == [2 * m * n * k] * len(products)
+    routed, down = nvkern.moe_route(rows(m, 2), 2), rows(k, n)[None]
+    assert flops(nvkern.moe, x, *routed, stack.view(1, 2 * n, k), down) == 2 * 2 * m * 3 * n * k
+    arrays = x, rows(4 * m, k).view(m, 4, k), *map(torch.ones, ((m, 4), (m, 16), (24, 4 * k), 3, 24)), None
+    assert flops(nvkern.mhc_fused_post_pre, *arrays) == 2 * m * 4 * k * (4 + 24)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+@torch.no_grad()
+def test_traced_ops_and_hyper_connections_follow_their_input(trace):
+    mixer, weight = convert(tiny("deepseek_v4")).model.layers[0].attn_hc.requires_grad_(False), rows(32)
+
+    def function(x):
+        return nvkern.linear(mixer(x.view(1, 2, 4, 64))[2], weight)
+
+    assert torch.equal(trace(function, rows(8))(x := rows(8)), function(x))
+
+
+def test_a_weight_can_be_put_in_shared_memory():
+    layer, x = mlp()[0], rows()
+    expected = layer(x)
+    assert not layer.weight.is_shared() and layer.weight.share_memory_().is_shared()
+    assert torch.equal(layer(x), expected)
+
+
+def test_a_backward_pass_refuses_a_weight_that_was_loaded_since():
+    model = mlp()
+    result = model(rows().requires_grad_())
+    model.load_state_dict(mlp().state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize(("family", "options"), [("llama", {}), ("llama", {"use_dora": True}), ("qwen3_moe", {})])

@@ -4,14 +4,16 @@ from typing import Any
 
 import torch
 
-from nvkern.ops.mhc.mhc_checks import LOGITS, STREAMS, VECTOR
-from nvkern.ops.mhc.mhc_post import mhc_post
-from nvkern.ops.mhc.mhc_project import hc_head, mhc_pre
+from nvkern.ops.mhc.mhc_checks import LOGITS, STREAMS, VECTOR, epsilon, mix_scalars, sinkhorn_rounds
+from nvkern.ops.mhc.mhc_post import POST
+from nvkern.ops.mhc.mhc_project import HEAD, PRE
+from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.fusion import reading
 from nvkern.torch.fusion.fused import Fused, drawn, is_of_transformers, is_plain, stand_in
 from nvkern.torch.sources import has_hooks
 
 _TRIAL_WIDTH = 64
+_UNUSED_EPSILON = 1e-5  # of the norm that `mhc_pre` may end with
 # What transformers' releases pass to the attention. Either way it gets the layer's keywords, but for `input_ids`.
 _ATTENTION_ARGUMENTS = (
     "{}, **kwargs",
@@ -32,9 +34,9 @@ class HyperConnection(Fused):
         tensors = self.fn, self.scale, self.base
         if not _suits(hidden_streams, *tensors):
             return super().forward(hidden_streams)
-        epsilons = getattr(self.input_norm, self._fusion), self.hc_eps, self.hc_eps
-        fn, scale, base = (each.float() for each in tensors)
-        post, comb, collapsed = mhc_pre(hidden_streams, fn, scale, base, *epsilons, 2.0, self.hc_sinkhorn_iters)
+        scalars = *mix_scalars(getattr(self.input_norm, self._fusion), self.hc_eps, self.hc_eps, 2.0), _UNUSED_EPSILON
+        arrays = hidden_streams, *(each.float() for each in tensors), None
+        post, comb, collapsed = layer_call(PRE, arrays, (sinkhorn_rounds(self.hc_sinkhorn_iters),), scalars)
         return post.squeeze(-1), comb, collapsed
 
 
@@ -45,8 +47,8 @@ class HyperHead(Fused):
         tensors = self.hc_fn, self.hc_scale, self.hc_base
         if not _suits(x, *tensors):
             return super().forward(x)
-        fn, scale, base = (each.float() for each in tensors)
-        return hc_head(x, fn, scale, base, getattr(self.input_norm, self._fusion), self.eps)
+        scalars = epsilon("rms_norm_eps", getattr(self.input_norm, self._fusion)), epsilon("hc_eps", self.eps)
+        return layer_call(HEAD, (x, *(each.float() for each in tensors)), (), scalars)
 
 
 class DecoderLayer(Fused):
@@ -58,9 +60,10 @@ class DecoderLayer(Fused):
         input_ids = kwargs.pop("input_ids", None)
         post, comb, x = self.attn_hc(hidden_states)
         x = self.self_attn(self.input_layernorm(x), **{"attention_mask": None, "position_ids": None, **kwargs})[0]
-        hidden_states = mhc_post(x, hidden_states, post, comb)
+        hidden_states = layer_call(POST, (x, hidden_states, post, comb), (), ())
         post, comb, x = self.ffn_hc(hidden_states)
-        return mhc_post(self.mlp(self.post_attention_layernorm(x), input_ids=input_ids), hidden_states, post, comb)
+        x = self.mlp(self.post_attention_layernorm(x), input_ids=input_ids)
+        return layer_call(POST, (x, hidden_states, post, comb), (), ())
 
 
 def _layer_formula(attention_arguments: str) -> str:
@@ -94,13 +97,13 @@ def _adopt_after_trial(module: Any, fused: type[Fused], logits: int, names: tupl
         return False
     if (projection := getattr(module, names[0])).data_ptr() % 16:  # a tensor mapped from a file may start anywhere
         projection.data = projection.data.clone()
-    epsilon = "eps" if hasattr(module.input_norm, "eps") else "variance_epsilon"
+    eps_name = "eps" if hasattr(module.input_norm, "eps") else "variance_epsilon"
     fn, scale = drawn(0, logits, STREAMS * _TRIAL_WIDTH) / 16, drawn(1, len(getattr(module, names[2]))).abs() + 0.5
     tensors = dict(zip(names, (fn, drawn(2, logits), scale), strict=True))
     theirs, ours = stand_in(module, **tensors), stand_in(module, **tensors)
-    fused.adopt(ours, epsilon)
+    fused.adopt(ours, eps_name)
     x = drawn(3, 2, 4, STREAMS, _TRIAL_WIDTH)
-    x = torch.stack([x[0], x[1] * getattr(module.input_norm, epsilon) ** 0.5]).bfloat16()
+    x = torch.stack([x[0], x[1] * getattr(module.input_norm, eps_name) ** 0.5]).bfloat16()
     try:
         with torch.no_grad():
             pairs = [each if isinstance(each, tuple) else (each,) for each in (ours(x), theirs(x))]
@@ -112,4 +115,4 @@ def _adopt_after_trial(module: Any, fused: type[Fused], logits: int, names: tupl
         allowed = (2**-7 if got.dtype is torch.bfloat16 else 2**-12) * wanted.float().flatten(1).norm(dim=1)
         if not ((got - wanted).float().flatten(1).norm(dim=1) <= allowed).all():
             return False
-    return fused.adopt(module, epsilon)
+    return fused.adopt(module, eps_name)
