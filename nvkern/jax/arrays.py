@@ -17,8 +17,13 @@ def from_buffer(buffer: Buffer) -> jax.Array:
 
 def as_operand(array: Any) -> Any:
     """As in any JAX function, an array that is not JAX's becomes a constant of the program."""
-    if isinstance(array, jax.Array | np.ndarray):
-        return array
-    if isinstance(array, Buffer):
-        return from_buffer(array)
-    raise TypeError(f"is a {type(array).__name__}; in a JAX program, pass a JAX or a NumPy array")
+    if not isinstance(array, jax.Array | np.ndarray | Buffer):
+        raise TypeError(f"is a {type(array).__name__}; in a JAX program, pass a JAX or a NumPy array")
+    require_kept(array.dtype)
+    return from_buffer(array) if isinstance(array, Buffer) else array
+
+
+def require_kept(dtype: Any) -> None:
+    """A step that is planned for 64-bit elements would read past the end of the narrowed array."""
+    if (narrowed := jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) != dtype:
+        raise ValueError(f"has dtype {dtype}, which JAX would narrow; cast it to {narrowed}, or set jax_enable_x64")

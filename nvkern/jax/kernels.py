@@ -13,7 +13,7 @@ from nvkern.interop import general
 from nvkern.interop.streams import about
 from nvkern.interop.view import HOST, View
 from nvkern.jax import primitive
-from nvkern.jax.arrays import as_operand
+from nvkern.jax.arrays import as_operand, require_kept
 from nvkern.jax.primitive import Lowered, Shape
 from nvkern.runtime.device import Device
 from nvkern.runtime.kernel import Kernel
@@ -89,11 +89,11 @@ def launch(
                 )
             if is_blank and not parameter.may_write:
                 raise ValueError("is a ShapeDtypeStruct, which has no values, but the kernel only reads there")
-            if not is_blank:
+            if is_blank:
+                require_kept(arg.dtype)
+            else:
                 operands[place] = as_operand(arg)
             views[place] = View(_ALIGNED_ADDRESS, general.jax_layout(arg), HOST)
-            if jax.dtypes.canonicalize_dtype(arg.dtype) != arg.dtype:
-                raise ValueError(f"has dtype {arg.dtype}, which JAX would narrow; set jax_enable_x64")
         if parameter.may_write:
             results[place] = tuple(arg.shape), arg.dtype
     packed = prototype.pack(args, views)

@@ -117,7 +117,8 @@ def call(op: Op, arrays: tuple, options: tuple, scalars: tuple, out: Any, pdl: A
 
     step = OpCall(signature, pdl, scalars, repr(scalars), outputs)
     if all(layout.size == 0 for layout in outputs):  # such a call has no plan
-        results = [jnp.zeros(shape, dtype) for shape, dtype in step.results]
+        first = next(iter(operands.values()))  # it gives the device, and the axes that vary under shard_map
+        results = [jnp.zeros_like(first, dtype, shape) for shape, dtype in step.results]
     else:
         operands |= {name: operands[name].swapaxes(-1, -2) for name in sorted(turned)}
         results = primitive.bind(step, list(operands.values()))

@@ -159,6 +159,9 @@ def mlp(x, up, down):
     hidden = nvkern.linear(x, nvkern.PackedWeight(*nvkern.quantize(up, "int4"), "int4"))
     return hidden, jax.lax.psum(nvkern.tgv_gemm(hidden, down.T).astype(float), "model"), nvkern.linear(x, x)
 
+def steps(x):
+    return jax.lax.scan(lambda x, _: (nvkern.linear(x, jnp.eye(128, dtype=x.dtype)), None), x, length=2)[0]
+
 devices = jax.devices()
 random = np.random.default_rng(0)
 arrays = [random.integers(-2, 3, shape).astype(np.float16) for shape in ((8, 128), (64, 128), (16, 64))]
@@ -174,6 +177,10 @@ for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
             for got, wanted in zip(run(*placed), expected):
                 np.testing.assert_allclose(got, wanted, atol=0.5)
         np.testing.assert_array_equal(jax.jit(nvkern.linear)(*placed[:2]), arrays[0] @ arrays[1].T)
+        empty = jax.shard_map(steps, mesh=mesh, in_specs=P("model"), out_specs=P("model"))
+        assert jax.jit(empty)(jax.device_put(arrays[0][:0], NamedSharding(mesh, P("model")))).shape == (0, 128)
+        assert nvkern.linear(placed[0][:0], placed[1]).shape == (0, 64)
+assert nvkern.linear(*jax.device_put([arrays[0][:0], arrays[1]], devices[1])).devices() == {devices[1]}
 print(len(devices))
 """
 
@@ -229,6 +236,20 @@ def test_fp4_with_a_value_an_element(jax, platform):
 
 def test_no_tokens_give_empty_results(jax, platform):
     assert jax.jit(nvkern.linear)(X[:0], W).shape == (0, 64)
+
+
+def test_an_int64_constant_is_right_with_x64_and_refused_without(jax):
+    """JAX would narrow it behind the call's back. Each expert gives its own number, by its bias."""
+    ids, bias = np.random.default_rng(0).integers(0, 4, (8, 1)), np.arange(4, dtype=np.float32).repeat(256)
+    stacks = np.zeros((4, 32, 256), BF16), np.zeros((4, 256, 16), BF16)
+
+    def layer(x):
+        return nvkern.moe(x, ids, np.ones((8, 1), np.float32), *stacks, down_bias=bias.reshape(4, 256))
+
+    with jax.enable_x64(True):
+        assert (np.asarray(jax.jit(layer)(X)) == ids).all()
+    with pytest.raises(ValueError, match=r"^expert_ids has dtype int64, which JAX would narrow; cast it to int32"):
+        jax.jit(layer)(X)
 
 
 @pytest.mark.parametrize(
