@@ -55,9 +55,7 @@ class Kernel:
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"name is {name!r}; expected the name of a __global__ function")
         self._name = name
-        self._options = tuple(options)
-        if isinstance(options, str) or not all(isinstance(option, str) for option in self._options):
-            raise ValueError(f'options is {options!r}; expected a list of strings, such as ["-DTILE=64"]')
+        self._options = _checked_options(options)
         self._strided = checks.flag("strided", strided)
         self._start()
 
@@ -220,6 +218,17 @@ def tuned_name(digest: str, key: str | int) -> str | None:
     if why_no_gpu():
         return None
     return tuning_file.table().launch_for(KERNELS[digest]._place(key, _current_gpu()))
+
+
+def _checked_options(options: Any) -> tuple[str, ...]:
+    is_list = isinstance(options, Iterable) and not isinstance(options, str | Mapping)
+    given = tuple(options) if is_list else ()
+    if not is_list or not all(isinstance(option, str) for option in given):
+        raise ValueError(f'options is {options!r}; expected a list of strings, such as ["-DTILE=64"]')
+    for option in given:
+        if re.search(r"\S\s+(-[DIU]\S|--[a-z]{3})", option):  # NVRTC would take the second for a part of the first
+            raise ValueError(f"options has {option!r}, which is several options; make each an entry of the list")
+    return given
 
 
 def _current_gpu() -> Gpu:

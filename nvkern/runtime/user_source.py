@@ -4,6 +4,7 @@ NVRTC reads the user's own from disk, and cannot tell which it read. So that an 
 they are searched for here too, generously: every file that an #include may stand for, under any macro or condition.
 """
 
+import codecs
 import contextlib
 import hashlib
 import os
@@ -49,7 +50,8 @@ def _digest(content: bytes) -> str:
 
 
 def _values(options: Sequence[str], spellings: str) -> list[str]:
-    return re.findall(rf"^[ \t]*(?:{spellings})[=\s]*(.+)$", "\n".join(options), re.MULTILINE)
+    """NVRTC drops the white space around an option, such as the CR of a line that was read from a file."""
+    return re.findall(rf"^(?:{spellings})[=\s]*(.+)$", "\n".join(map(str.strip, options)), re.MULTILINE)
 
 
 def _words(text: str) -> set[str]:
@@ -125,14 +127,30 @@ def headers(source: str, folder: Path, options: Sequence[str]) -> tuple[Header, 
             return tuple(found)
 
 
-def own_headers(users: Iterable[Header]) -> dict[str, str]:
-    """nvkern's headers, as NVRTC is to be given them.
+def _without_marks(users: Sequence[Header]) -> dict[str, str]:
+    """NVRTC cannot read a byte-order mark, so it gets the text of such a header from memory.
+
+    The text lies under its whole path, so its own includes are still found beside it. A name that may stand for
+    several files cannot be redirected, and is left to NVRTC.
+    """
+    texts: dict[str, str] = {}
+    for name, _, path in users:
+        if (_content(path) or b"").startswith(codecs.BOM_UTF8):
+            whole, *others = {os.path.realpath(each.path) for each in users if each.name == name}
+            if not others:
+                texts |= {name: f'#include "{whole}"\n', whole: read(path)}
+    return texts
+
+
+def own_headers(users: Sequence[Header]) -> dict[str, str]:
+    """The headers that NVRTC is given in memory: nvkern's, and those of the user's that it could not read.
 
     NVRTC prefers a header in memory to any file. So ours lie under a prefix, by which they also include one another,
     and have their plain names only where the user has no such file.
     """
     plain = sorted(sources.header_names() - {header.name for header in users})
-    return {name: f'#include "{OWN_PREFIX}{name}"\n' for name in plain} | {
+    texts = {name: f'#include "{OWN_PREFIX}{name}"\n' for name in plain} | _without_marks(users)
+    return texts | {
         OWN_PREFIX + name: sources.read(f"include/{name}").replace('#include "', f'#include "{OWN_PREFIX}')
         for name in sorted(sources.header_names())
     }

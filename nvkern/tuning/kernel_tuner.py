@@ -32,7 +32,7 @@ def checked_key(key: Any) -> str | int:
 
 
 def require_candidates(candidates: Any) -> None:
-    if not isinstance(candidates, Mapping) or not candidates:
+    if not (isinstance(candidates, Mapping) and candidates and isinstance(next(iter(candidates.values())), Mapping)):
         raise ValueError(
             f"candidates is {candidates!r:.60}; expected launches by name: {{'wide': {{'grid': 8, 'block': 256}}}}"
         )

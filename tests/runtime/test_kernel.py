@@ -191,7 +191,7 @@ def test_a_compile_error_shows_the_users_file_and_line(tmp_path):
 
 
 def test_options_may_define_common_names():
-    kernel = nvkern.Kernel("__global__ void k(FLOAT* x) { *x = SIZE; }", "k", options=["-DFLOAT=float", "-DSIZE=4"])
+    kernel = nvkern.Kernel("__global__ void k(FLOAT* x) { *x = SIZE; }", "k", options=["-DFLOAT=float", "-DSIZE=5 -1"])
     assert arguments.parameters(cubin_of(kernel).probe_symbol)[0].type_name == "float32"
 
 
@@ -203,8 +203,12 @@ def test_options_may_define_common_names():
         ("a\0b", "k", (), ValueError, "zero byte"),
         (SOURCE, "", (), ValueError, "name is ''"),
         (SOURCE, "k", "-O3", ValueError, "options is '-O3'; expected a list"),
+        (SOURCE, "k", None, ValueError, "options is None; expected a list"),
+        (SOURCE, "k", {"TILE": 64}, ValueError, "options is {'TILE': 64}; expected a list"),
+        (SOURCE, "k", ["-DA=1 -DB=2"], ValueError, "options has '-DA=1 -DB=2', which is several options"),
+        (SOURCE, "k", ["-Iinclude --use_fast_math"], ValueError, "which is several options"),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_bad_definition_is_refused(source, name, options, error, message):
     with pytest.raises(error, match=message):

@@ -48,7 +48,10 @@ def number(project, includes, *options):
         ('#include "../h.cuh"', [], "h.cuh"),
         ("#include <h.cuh>", ["-Iinc"], "inc/h.cuh"),
         ("#include <h.cuh>", ["--include-path=ROOT/inc"], "inc/h.cuh"),
+        ("#include <h.cuh>", ["-Iinc "], "inc/h.cuh"),
+        ("#include <h.cuh>", ["-I", " inc\r"], "inc/h.cuh"),
         ("", ["--pre-include=ROOT/h.cuh"], "h.cuh"),
+        ("", ["--pre-include=ROOT/h.cuh\r\n"], "h.cuh"),
         ('#include "outer/outer.cuh"', [], "src/outer/inner.cuh"),
         ('#define H "h.cuh"\n#include H', [], "src/h.cuh"),
         ('#include "outer/names.cuh"\n#include NAMED', [], "src/named.cuh"),
@@ -80,6 +83,30 @@ def test_a_new_file_that_shadows_another_misses(project, includes):
     for folder, c_name, name in [("second", "short", "int16"), ("first", "float", "float32"), ("src", "bool", "bool")]:
         define(project / folder / "h.cuh", c_name)
         assert number(project, includes, "-Ifirst", "-Isecond") == name
+
+
+@pytest.mark.parametrize(
+    ("includes", "options"),
+    [
+        ('#include "deep/h.cuh"\n#include "../src/deep/h.cuh"', []),
+        ("#include <h.cuh>", ["-Isrc/deep"]),
+        ('#include "ROOT/src/deep/h.cuh"', []),
+        ("", ["--pre-include=src/deep/h.cuh"]),
+    ],
+)
+def test_headers_may_have_a_byte_order_mark_and_crlf(project, includes, options):
+    define(project / "src/deep/beside.cuh", "short")
+    define(project / "src/beside.cuh", "bool")
+    includes = includes.replace("ROOT", str(project))
+    for text, name in [('#include "beside.cuh"', "int16"), ("using Number = float;", "float32")]:
+        (project / "src/deep/h.cuh").write_text(f"#pragma once\r\nstruct Once {{}};\r\n{text}\r\n", "utf-8-sig")
+        assert number(project, includes, *options) == name
+
+
+def test_a_header_with_a_mark_does_not_hide_an_earlier_one_of_its_name(project):
+    define(project / "first/h.cuh", "short")
+    write(project / "second/h.cuh", "").write_text("using Number = float;", "utf-8-sig")
+    assert number(project, '#include "h.cuh"', "-Ifirst", "-Isecond") == "int16"
 
 
 def test_a_new_file_that_shadows_one_of_ours_misses(project):

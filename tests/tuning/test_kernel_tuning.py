@@ -84,6 +84,11 @@ def test_an_entry_serves_only_its_own_key_source_and_gpu(timed):
             assert SCALE_ADD.tuned(48, CANDIDATES) is usual
 
 
+def test_one_launch_is_not_taken_for_candidates():
+    with pytest.raises(ValueError, match="expected launches by name"):
+        SCALE_ADD.tuned(48, {"grid": 1, "block": 64})
+
+
 def test_a_near_tie_keeps_the_first_and_a_wrong_first_never_wins(timed):
     close = {"first": {"grid": 1, "block": 100}, "second": {"grid": 1, "block": 99}}
     assert tune(candidates=close) is close["first"]
