@@ -119,11 +119,9 @@ def _decode_layout(name: str, value: Any) -> Layout:
     return View.of(alignment, shape, strides, DType(value["dtype"]), 0).layout
 
 
-def _decode_option(name: str, value: Any) -> Any:
-    if isinstance(value, list):
-        return tuple(_decode_option(name, each) for each in value)
-    if isinstance(value, dict | float):
-        raise wrong(name, value, "null, true, false, a whole number, a string or a list of these")
+def _decode_option(name: str, value: Any, kind: type) -> Any:
+    if value is not None and type(value) is not kind:
+        raise wrong(name, value, {bool: "true or false", int: "a whole number", str: "a string"}[kind])
     return value
 
 
@@ -155,7 +153,10 @@ def decode(value: Any) -> Call:
     signature = Signature(
         op,
         tuple(_decode_layout(name, arrays[name]) if name in present else None for name in op.arrays),
-        tuple(_decode_option(name, options[name]) if name in options else op.added[name] for name in op.options),
+        tuple(
+            _decode_option(name, options[name], option.type) if name in options else op.added[name]
+            for name, option in op.options.items()
+        ),
         tuple(_decode_layout(f"out[{position}]", each) for position, each in enumerate(out)) if out else None,
     )
     gpu = None if value.get("gpu") is None else decode_gpu(value["gpu"])

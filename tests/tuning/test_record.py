@@ -137,18 +137,32 @@ def test_a_file_reads_the_same_however_it_was_saved(edit, tmp_path):
         ("[3, 4]", "[-3, 4]", "line 2: scale.shape[0] is -3"),
         ('"uint8", "shape": [3', '"u8", "shape": [3', 'line 2: scale.dtype is "u8"'),
         ('"constant_b": false, ', "", 'line 1: options lacks the member "constant_b"'),
+        ('"constant_b": false', '"constant_b": "no"', 'line 1: constant_b is "no"; expected true or false'),
+        ('"swizzle": 1', '"swizzle": true', "line 1: swizzle is true; expected a whole number"),
         ('"pdl": false', '"pdl": "no"', 'line 1: pdl is "no"'),
         ('"sm_90a"', '"sm_90a -I/etc"', "line 1: gpu.arch is"),
         ("NVIDIA", "\\u001b[2J", 'line 1: gpu.name is "\\u001b[2J'),
         ('"sms": 132', '"sms": 0', "line 1: gpu.sms is 0"),
         ('"options": {}', '"options": ' + "[" * 100_000, "line 2: "),  # the words depend on Python's version
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_fault_names_its_line(old, new, message, tmp_path):
     assert VERSION_1.count(old) == 1
     with pytest.raises(ValueError, match=re.escape(f"edited.jsonl, {message}")):
         read(tmp_path, VERSION_1.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("op", "option", "value"),
+    [("moe_route", "scoring", "soft"), ("mhc_pre_big_fuse", "k", None), ("mhc_pre", "sinkhorn_repeat", 0)],
+)
+def test_an_option_that_no_call_could_have_is_refused(op, option, value):
+    ((signature, _),) = samples.rehearse(op)
+    line = json.loads(json.dumps(calls.encode(Call(signature, None, None))))
+    line["options"][option] = value
+    with pytest.raises(ValueError, match=f"^{option} is {value!r}; expected"):
+        calls.decode(line)
 
 
 @pytest.mark.parametrize("version", [(8, 7), (10, 1), (11, 0), (8, 6), (12, 1)])

@@ -124,6 +124,7 @@ def _check_sums(name: str, sums: Layout, shape: tuple[int, ...], splits: int) ->
 
 
 def _infer_big_fuse(a: Arguments) -> list[Layout]:
+    checks.integer("k", a.k, 1)
     leading, hidden = check_residual("residual", a.residual)
     if len(a.dot_mix.shape) == len(leading) + 2 and a.dot_mix.shape[0] != a.num_splits:
         raise ValueError(
@@ -135,6 +136,7 @@ def _infer_big_fuse(a: Arguments) -> list[Layout]:
 
 
 def _infer(a: Arguments, leading: tuple[int, ...], hidden: int, splits: int = 1) -> list[Layout]:
+    sinkhorn_rounds(a.sinkhorn_repeat)
     _check_sums("dot_mix", a.dot_mix, (*leading, LOGITS), splits)
     require("mhc_scale", a.mhc_scale, DType.FP32, (3,))
     require("mhc_base", a.mhc_base, DType.FP32, (LOGITS,))

@@ -168,6 +168,7 @@ def _check_weights(a: Arguments, fn_name: str, hidden: int, logits: int, scales:
 
 
 def _infer_pre(a: Arguments) -> list[Layout]:
+    sinkhorn_rounds(a.sinkhorn_repeat)
     leading, hidden = check_residual("residual", a.residual)
     _check_weights(a, "fn", hidden, LOGITS, 3)
     if a.norm_weight is not None:

@@ -58,8 +58,7 @@ def moe_route(
 
     A tie goes to the lower index, and NaN ranks first. A row's ids are distinct and in range, whatever it holds.
     """
-    if not isinstance(scoring, str) or scoring not in SCORINGS:
-        raise ValueError(f"scoring is {scoring!r}; expected one of {', '.join(SCORINGS)}")
+    _check_scoring(scoring)
     options = (
         checks.integer("top_k", top_k, 1, MAX_TOP_K),
         scoring,
@@ -71,7 +70,13 @@ def moe_route(
     return call(MOE_ROUTE, arrays=(logits, bias), options=options, scalars=scalars, out=out, pdl=pdl, stream=stream)
 
 
+def _check_scoring(scoring: Any) -> None:
+    if not isinstance(scoring, str) or scoring not in SCORINGS:
+        raise ValueError(f"scoring is {scoring!r}; expected one of {', '.join(SCORINGS)}")
+
+
 def _infer(a: Arguments) -> list[Layout]:
+    _check_scoring(a.scoring)
     checks.require_dtype("logits", a.logits, *spans.SOURCE_TYPES)
     checks.require_rank("logits", a.logits, 2)
     tokens, experts = a.logits.shape
