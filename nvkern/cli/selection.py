@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nvkern.core.plan import OPS, Op
-from nvkern.tuning import calls, samples
+from nvkern.tuning import calls, samples, tokens
 from nvkern.tuning.calls import Call
 
 _FORMAT_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
@@ -31,6 +31,15 @@ class Several(argparse.Action):
                 setattr(namespace, self.dest, [*getattr(namespace, self.dest), *self._parse(word)])
             except ValueError as error:
                 raise argparse.ArgumentError(self, str(error)) from None
+
+
+class _Once(argparse.Action):
+    """The other options add up, so a second value must not replace the first in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        if (earlier := getattr(namespace, self.dest)) not in (None, value):
+            raise argparse.ArgumentError(self, f"both {earlier} and {value} were given; run the command once for each")
+        setattr(namespace, self.dest, value)
 
 
 def listed(text: str) -> list[str]:
@@ -76,7 +85,10 @@ def add_op(parser: argparse.ArgumentParser) -> None:
 
 def add_format(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--format", type=_format, help="the operands' format in those calls, such as bf16, fp8_row or nvfp4"
+        "--format",
+        action=_Once,
+        type=_format,
+        help="the operands' format in those calls, such as bf16, fp8_row or nvfp4",
     )
 
 
@@ -95,7 +107,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def ops(args: argparse.Namespace) -> list[Op]:
-    return [op for op in OPS.values() if not args.op or any(samples.serves(op, name) for name in args.op)]
+    """Those that --op names. One that reads packed weights, as `moe` does, also needs those that pack them."""
+    named = [op for op in OPS.values() if not args.op or any(samples.serves(op, name) for name in args.op)]
+    packing = [op for op in OPS.values() if op.layout_version and not tokens.has_tokens(op) and op not in named]
+    return named + packing if any(op.layout_version for op in named) else named
 
 
 def is_whole_format(args: argparse.Namespace) -> bool:
@@ -114,7 +129,9 @@ def chosen_calls(args: argparse.Namespace) -> list[Call] | None:
     if args.shape and not args.op:
         raise ValueError("--shape needs --op, to tell whose shape it is")
     if args.format and not args.shape:
-        raise ValueError("--format belongs to --shape, which is missing")
+        raise ValueError(
+            "--format belongs to --shape, which is missing; without one, only a warmup of --op linear or moe takes it"
+        )
     paths = [*args.calls, *args.calls_after_options]
     if not paths and not args.shape:
         return None

@@ -47,6 +47,12 @@ def _targets(archs: Sequence[str], known: Iterable[Gpu | None]) -> list[Gpu]:
     return list(dict.fromkeys(found))
 
 
+def _tuned_gpus(ops: Iterable[Op], targets: Sequence[Gpu]) -> set[Gpu]:
+    """Other GPUs of the targets' architectures. A call may be tuned on another than it was recorded on, or typed."""
+    tuned = {entry.call.gpu for op in ops for entry in tuning_file.table().entries(op)}
+    return {gpu for gpu in tuned if gpu and gpu not in targets and any(each.arch == gpu.arch for each in targets)}
+
+
 def _programs_of(signatures: Iterable[Signature], target: Gpu) -> set[Program]:
     """The default plans' too, for a program that runs without the tuning file."""
     found: set[Variant] = set()
@@ -89,6 +95,7 @@ def _with_any_scalars(signature: Signature) -> Iterator[Signature]:
 
 def programs_of_calls(chosen: Sequence[Call], archs: Sequence[str], jobs: int | None = None) -> set[Program]:
     targets = _targets(archs, (call.gpu for call in chosen))
+    targets += _tuned_gpus({call.signature.op for call in chosen}, targets)
     signatures = dict.fromkeys(each for call in chosen for each in _with_any_scalars(call.signature))
     # Any call may come to need a copy: the strides of one token do not show how several will lie.
     copies = {compiler.program_of(STRIDED_COPY, target) for target in targets}

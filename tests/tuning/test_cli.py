@@ -33,6 +33,11 @@ def test_ops_go_by_their_public_names():
     assert {op.name for op in chosen} == {*layer, "scaled_addmm", *quantizers}
 
 
+@pytest.mark.parametrize("name", ["linear", "moe"])
+def test_an_op_comes_with_the_packing_of_its_weights(name):
+    assert {op.name for op in selection.ops(parsed("--op", name))} == {name, "pack_weight", "unpack_weight"}
+
+
 @pytest.mark.parametrize(
     "command",
     [
@@ -132,6 +137,14 @@ def test_a_fault_is_one_line(command, message, capsys):
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("command", ["warmup", "tune", "bench"])
+def test_a_second_format_is_refused_and_not_taken_for_the_only_one(command, capsys):
+    assert parse([command, "--format", "fp16", "--format", "float16"]).format == "fp16"
+    with pytest.raises(SystemExit, match="2"):
+        parse([command, "--op", "linear", "--format", "int4", "--op", "moe", "--format", "mxfp4"])
+    assert "both int4 and mxfp4 were given; run the command once for each" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("command", ["", "warmup --op gemm", "tune --op mhc_post --shape 0,8", "tune --shape 1.5,8"])

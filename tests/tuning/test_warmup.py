@@ -139,15 +139,19 @@ def test_a_second_run_compiles_nothing(own_cache, capsys):  # noqa: F811
     assert "0 compiled, 4 already there" in second
 
 
-def test_tuned_entries_are_covered(own_tuning):  # noqa: F811
+@pytest.mark.parametrize("tuned_on", [H100, dataclasses.replace(H100, name="NVIDIA H200")], ids=["same", "other"])
+def test_tuned_entries_are_covered(own_tuning, tuned_on):  # noqa: F811
     signature = signature_of("mhc_post", count=16)
     op, defaults = signature.op, set(signature.op.variants(H100))
     plans = op.choose(plan.check(signature).arguments, H100)
     rare = next(each for each in plans if each.launches[0].variant not in defaults)
-    tuning_file.save([tuning_file.Entry(calls.Call(signature, None, H100), rare.config, None)])
+    tuning_file.save([tuning_file.Entry(calls.Call(signature, None, tuned_on), rare.config, None)])
     wanted = compiler.program_of(rare.launches[0].variant, H100)
     assert wanted in warmup.programs_of_ops([op], ["sm_90a"])
     assert wanted in warmup.programs_of_calls([calls.Call(tokens.resized(signature, 500), None, H100)], [])
+    typed = [calls.Call(signature, None, None)]
+    assert wanted in warmup.programs_of_calls(typed, ["sm_90a"], 1)
+    assert {each.arch for each in warmup.programs_of_calls(typed, ["sm_89"], 1)} == {"sm_89"}
     assert wanted.name not in {each.name for each in warmup.programs_of_ops([op], ["sm_80"])}
 
 
