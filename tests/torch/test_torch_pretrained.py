@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from nvkern.torch import Experts, Linear, convert, from_pretrained, load_checkpoint
 from nvkern.torch.checkpoints import layers, pretrained
@@ -193,10 +193,45 @@ def test_tensors_that_mean_nothing_or_too_much(tmp_path):
     write(tmp_path, tensors | harmless)
     assert_like_twin(load(tmp_path), twin)
     assert_like_twin(load_checkpoint(on_meta(twin), tmp_path), twin)
-    for name in f"{EXPERTS}.3.up_proj.bias", f"{LAYER}.self_attn.o_proj.pre_quant_scale", f"{LAYER}.mlp.scales":
+    within = [f"self_attn.o_proj.{end}" for end in ("pre_quant_scale", "lora_A.weight", "input_quantizer._scale")]
+    for name in (f"{LAYER}.{end}" for end in (*within, "mlp.experts.3.up_proj.bias", "mlp.scales")):
         write(tmp_path, tensors | {name: torch.ones(64)})
         with pytest.raises(ValueError, match=name):
             from_pretrained(tmp_path)
+
+
+def test_it_reports_the_tensors_that_transformers_would(tmp_path):
+    tiny("llama", num_hidden_layers=2).save_pretrained(tmp_path)
+    options = {"attention_bias": False, "num_hidden_layers": 1, "output_loading_info": True}
+    _, info = from_pretrained(tmp_path, format="int4", **options)
+    assert f"{LAYER}.self_attn.q_proj.bias" in info["unexpected_keys"]
+    assert info == transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)[1]
+
+
+def test_a_new_head_does_not_excuse_a_missing_tensor(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    transformers.LlamaForSequenceClassification(tiny("llama").config).save_pretrained(tmp_path)
+    options = {"format": "int4", "num_labels": 3, "ignore_mismatched_sizes": True}
+    assert from_pretrained(tmp_path, **options)(IDS).logits.shape == (1, 3)
+    tensors = load_file(tmp_path / "model.safetensors")
+    write(tmp_path, {name: each.clone() for name, each in tensors.items() if name != "model.norm.weight"})
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is not in the checkpoint; to leave it random"):
+        from_pretrained(tmp_path, **options)
+    assert "MISSING" in caplog.text
+    assert "UNEXPECTED" not in caplog.text
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_head_is_quantised_if_the_file_unties_it(tmp_path, differs):
+    dense = tiny("llama")
+    if not differs:
+        dense.lm_head.weight.data.copy_(dense.model.embed_tokens.weight)
+    dense.save_pretrained(tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    model = load(tmp_path, format="int4")
+    assert isinstance(model.lm_head, Linear) == differs
+    assert_same_state(model, convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), format="int4"))
+    assert_round_trip(model, tmp_path / "saved")
 
 
 def test_experts_with_an_activation_order_are_refused(tmp_path):
@@ -403,6 +438,34 @@ def test_a_config_that_is_saved_back_still_describes_the_files(tmp_path):
         model.config.save_pretrained(tmp_path / folder)
         assert_same_state(load(tmp_path / folder, **options), model)
         assert_same_state(load(tmp_path / folder, config=model.config, **options), model)
+
+
+@pytest.mark.parametrize("variant", [None, "small"])
+def test_the_last_save_into_a_folder_is_the_one_that_loads(tmp_path, caplog, variant):
+    """Each goes over the folder that its model came from. transformers leaves one file beside later shards."""
+    tiny("llama").save_pretrained(tmp_path, variant=variant)
+    model = load(tmp_path, format="int4", variant=variant)
+    for size in "100KB", "1GB", "1GB", "100KB", "50KB":
+        model.model.norm.weight.data.add_(1)
+        model.save_pretrained(tmp_path, max_shard_size=size, variant=variant)
+        caplog.clear()
+        assert_same_state(again := load(tmp_path, variant=variant), model)
+        assert ("so the shards are read" in caplog.text) == (size != "1GB")
+        assert_same_state(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, variant=variant), model)
+        if not variant:
+            assert_same_state(load_checkpoint(on_meta(model), tmp_path), model)
+        model = again
+    places = {"offload_folder": tmp_path / "disk", "device_map": {"model.embed_tokens": "disk", "model.norm": "disk"}}
+    places["device_map"] |= dict.fromkeys(["model.layers", "model.rotary_emb", "lm_head"], "cpu")
+    assert torch.equal(from_pretrained(tmp_path, variant=variant, **places)(IDS).logits, model(IDS).logits)
+
+
+def test_an_exporters_file_beside_shards_is_read_with_a_warning(tmp_path, caplog):
+    tensors, twin = export(tmp_path, tiny("llama"), "gptq")
+    write(tmp_path, {name: torch.zeros_like(each) for name, each in tensors.items()}, files=2)
+    save_file({name: each.contiguous() for name, each in tensors.items()}, tmp_path / "model.safetensors")
+    assert_like_twin(load(tmp_path), twin)
+    assert "so the one file is read; delete the older" in caplog.text
 
 
 def test_a_state_dict_is_not_read_by_the_config_of_interleaved_experts(tmp_path):

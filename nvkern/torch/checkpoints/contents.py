@@ -156,14 +156,12 @@ class Contents:
         self._names = dict(model.named_parameters(remove_duplicate=False))
         self._names |= dict(model.named_buffers(remove_duplicate=False))
         self.sources: dict[str, Source] = {}  # by the name in the model, which may lack it
-        self.taken: set[str] = set()  # the names in the file of the tensors of quantised weights
         entries: dict[str, Any] = dict(tensors)
         for layer, name, keys in self._quantised(tensors):
             # A bias is a tensor of its own, unless the model has none.
             if "bias" in keys and self._place(keys["bias"])[0] in self._names:
                 del keys["bias"]
             parts = {key: entries.pop(whole) for key, whole in keys.items()}
-            self.taken.update(keys.values())
             entries[name] = Quantised(name, parts, layout_of(layer, parts))
         for key in sorted(entries, key=_by_numbers):
             self._add(key, entries[key])

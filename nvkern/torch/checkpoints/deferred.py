@@ -4,6 +4,7 @@ transformers builds, shards and fills its own dense model, but for the tensors t
 on the meta device until the rest is loaded, and then packed layers take their modules' places, one at a time.
 """
 
+import itertools
 import logging
 import re
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from transformers.integrations.accelerate import get_device
 from nvkern.torch.checkpoints import files, layers, shards
 from nvkern.torch.checkpoints.configs import read_config
 from nvkern.torch.checkpoints.contents import Contents, Source
-from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
+from nvkern.torch.checkpoints.layouts import ROUNDING, Layout, Tensors, Undeclared
 from nvkern.torch.reports import report, with_progress
 from nvkern.torch.survey import KEPT_IN_FP32, TIED, places, replace, survey
 from nvkern.weights.formats import FORMATS
@@ -35,10 +36,11 @@ class _Relay:
 
 class Deferred:
     def __init__(self, model: Any, settings: dict[str, Any], paths: list[Path]) -> None:
-        self.model, self._paths = model, paths
+        self.model = model
         self._settings: dict[str, Any] = settings if "source" in settings else {"source": settings}
         self._source = self._settings["source"]
         self.is_saved = self._source is not None and self._source.get("quant_method") == "nvkern"
+        self.paths = files.choose(paths, prefers_shards=self.is_saved)
         given: dict[str, Any] = {key: self._settings.get(key) for key in ("format", "group_size", "fp8_activations")}
         self._options = layers.Options(**given, gate_first=self.is_saved or not (self._source or given["format"]))
         self._replacements: list[tuple[layers.Replacement, _Relay]] = []
@@ -55,8 +57,8 @@ class Deferred:
                 raise ValueError(f"format is {self._options.format!r}, but {name} is already quantised; leave it out")
             return layout_of(name)
 
-        contents = Contents(self.model, files.open_files(self._paths), layout, conversions)
-        self._taken = contents.taken
+        contents = Contents(self.model, files.open_files(self.paths), layout, conversions)
+        self._left = set(contents.sources)  # the file's tensors that are left to transformers, by the model's names
         in_fp32 = [re.compile(name.replace("*", ".*")) for name in self.model._get_dtype_plan(self.model.config.dtype)]
         self._is_in_fp32 = lambda name: any(each.search(name) for each in in_fp32)
         if self._options.format:
@@ -70,8 +72,14 @@ class Deferred:
     def _plan_quantising(self, contents: Contents) -> None:
         model, options = self.model, self._options
         assert options.format
+        # transformers ties only what the file does not tell apart, whatever the config says. FLAN-T5 relies on that.
+        for pair in list(model.all_tied_weights_keys.items()):
+            one, other = map(contents.sources.get, pair)
+            if one and other and not torch.equal(one.dense(), other.dense()):
+                layers.untie(model, pair[0])
         chosen, left = survey(model, options.format, options.group_size)
         tied = {name.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for name in pair}
+        left |= dict.fromkeys(tied & left.keys(), TIED)
         for names in chosen:
             if tied.intersection(names):
                 left[names[0]] = TIED
@@ -100,7 +108,7 @@ class Deferred:
                 if reason := reason or (heirs and TIED) or None:
                     self._dequantised[name], reasons[names[0]] = ([name, *heirs], source), reason
             if reason:
-                self._hide(module, list(quantised))
+                self._hide(names, list(quantised))
             else:
                 self._replace(contents, names)
         report("were dequantised", reasons)
@@ -116,40 +124,39 @@ class Deferred:
         for name in layers.tensor_names(module):
             format = self._options.format or replacement.sources[name].quantised[0].layout.format
             self.formats[f"{names[0]}.{name}"] = format
-        self._hide(module, list(replacement.sources))
+        self._hide(names, list(replacement.sources))
         module.forward, module._hf_quantized_needs_local_tp = relay, True
         module.requires_grad_(False)
 
-    def _hide(self, module: torch.nn.Module, attributes: list[str]) -> None:
+    def _hide(self, names: Sequence[str], attributes: list[str]) -> None:
         """transformers loads what the state dict has, and takes no notice of the rest."""
 
         def drop(module: torch.nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
             for attribute in attributes:
                 del state[prefix + attribute]
 
+        module = self.model.get_submodule(names[0])
+        self._left.difference_update(f"{name}.{attribute}" for name in names for attribute in attributes)
         self._hooks.append(module.register_state_dict_post_hook(drop))
         module._is_hf_initialized = not module._buffers
 
     def check(self, info: Any) -> None:
-        """transformers only logs a tensor that is missing, and leaves it random."""
-        if info.missing_keys and not (info.conversion_errors or info.mismatched_keys):
-            more = f", nor are {len(info.missing_keys) - 1} more" * (len(info.missing_keys) > 1)
-            raise ValueError(f"{min(info.missing_keys)} is not in the checkpoint{more}")
-        ours = {name for each, _ in self._replacements for name in each.names}
-        ours |= {name.rpartition(".")[0] for name in self._dequantised}
-        prefix = f"{self.model.base_model_prefix}."  # only one of the file and the model may have a head
-        ours |= {name.removeprefix(prefix) for name in ours} | {prefix + name for name in ours}
-
-        def is_ours(key: str) -> bool:
-            parts = key.split(".")
-            return parts[-1] in BESIDE - {"bias"} or any(".".join(parts[:end]) in ours for end in range(len(parts)))
-
-        info.unexpected_keys = {key for key in info.unexpected_keys - self._taken if not is_ours(key)}
-        # AWQ divides the results of some activations by `scales`.
+        """transformers only logs a tensor that is missing, and leaves it random. It did not expect the hidden ones."""
+        info.unexpected_keys = {
+            key for key in info.unexpected_keys & self._left if key.rpartition(".")[2] not in ROUNDING
+        }
+        if (missing := info.missing_keys - {each[0] for each in info.mismatched_keys}) and not info.conversion_errors:
+            more = f", nor are {len(missing) - 1} more" * (len(missing) > 1)
+            cure = "; to leave it random, load the model with transformers and convert it" * (not self._source)
+            raise ValueError(f"{min(missing)} is not in the checkpoint{more}{cure}")
+        # AWQ divides the results of some activations by `scales`. A tensor within a layer may be an adapter's.
         modules = dict(self.model.named_modules())
-        for owner, _, end in (key.rpartition(".") for key in sorted(info.unexpected_keys)):
-            if self._source and end in ("scales", "pre_quant_scale") and owner in modules:
-                raise ValueError(f"{owner}.{end} would change what its module computes, and nvkern does not apply it")
+        packed = {name for each, _ in self._replacements for name in each.names}
+        for key in sorted(info.unexpected_keys) if self._source else ():
+            owner, _, end = key.rpartition(".")
+            is_within = not packed.isdisjoint(itertools.accumulate(owner.split("."), "{}.{}".format))
+            if is_within or (end in ("scales", "pre_quant_scale") and owner in modules):
+                raise ValueError(f"{key} would change what its module computes, and nvkern does not apply it")
 
     def finish(self, device_map: Any) -> None:
         model = self.model

@@ -1,6 +1,7 @@
 """The files of a checkpoint."""
 
 import json
+import logging
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 import safetensors
 import torch
+
+log = logging.getLogger("nvkern")
 
 
 def open_files(files: Iterable[Path]) -> dict[str, torch.Tensor]:
@@ -37,6 +40,28 @@ def settings_beside(path: Path, name: str) -> dict[str, Any]:
     return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
+def choose(found: list[Path], prefers_shards: bool) -> list[Path]:
+    """`found`, unless it is one file beside the shards of another save, and those are preferred. It warns of both.
+
+    When transformers saves shards over one file, it leaves that file, and goes on loading it. When it saves one file
+    over shards, it deletes those. So in a folder that only it has written, the shards are the newer.
+    """
+    if len(found) != 1 or (whole := found[0]).suffix != ".safetensors":
+        return found
+    stem, dot, variant = whole.stem.partition(".")
+    try:
+        shards = files_of(index := whole.with_name(f"{stem}.safetensors.index{dot}{variant}.json"))
+    except (FileNotFoundError, ValueError):
+        return found
+    if whole in shards:
+        return found
+    log.warning(
+        "nvkern: %s holds both %s and the shards of %s, so %s; delete the older",
+        *(whole.parent, whole.name, index.name, "the shards are read" if prefers_shards else "the one file is read"),
+    )
+    return shards if prefers_shards else found
+
+
 def files_of(path: Path) -> list[Path]:
     """Those of a file, an index or a folder."""
     if not path.exists():
@@ -45,14 +70,10 @@ def files_of(path: Path) -> list[Path]:
         indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
         if len(indexes) > 1:
             raise ValueError(f"{path} has the indexes {', '.join(index.name for index in indexes)}; pass one of them")
-        try:
-            files = files_of(indexes[0]) if indexes else sorted(path.glob("[!.]*.safetensors"))
-        except FileNotFoundError:
-            # When transformers saves one file over several, it deletes those and leaves their index.
-            if not (whole := indexes[0].with_name(indexes[0].name.removesuffix(".index.json"))).is_file():
-                raise
-            files = [whole]
-        if not files:
+        if indexes:
+            whole = indexes[0].with_name(indexes[0].name.removesuffix(".index.json"))
+            return choose([whole], prefers_shards=True) if whole.is_file() else files_of(indexes[0])
+        if not (files := sorted(path.glob("[!.]*.safetensors"))):
             raise FileNotFoundError(f"{path} holds no .safetensors file")
         return files
     if path.suffix != ".json":

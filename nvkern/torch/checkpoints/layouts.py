@@ -18,11 +18,12 @@ from nvkern.weights.formats import FORMATS
 
 Tensors = Mapping[str, torch.Tensor]
 
-# Keys beside a weight, which means the same without them. All but the bias describe rounding at run time.
-BESIDE = frozenset(
-    ["bias", "activation_scale", "input_global_scale", "kv_scale"]
+# Keys that describe rounding at run time
+ROUNDING = frozenset(
+    ["activation_scale", "input_global_scale", "kv_scale"]
     + [f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")]
 )
+BESIDE = ROUNDING | {"bias"}  # a weight means the same without these
 _SURE_SIGNS = frozenset(f"weight_{end}" for end in ("packed", "qdata", "blocks", "scale", "scales", "scale_inv"))
 _WORDS = (torch.int32,)
 _E4M3 = (torch.float8_e4m3fn,)

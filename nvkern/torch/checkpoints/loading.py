@@ -12,7 +12,7 @@ import torch
 from nvkern.torch.checkpoints import files, layers, prepare_for_saving
 from nvkern.torch.checkpoints.configs import read_config, source_of
 from nvkern.torch.checkpoints.contents import Contents, Source
-from nvkern.torch.checkpoints.layouts import BESIDE, Layout, Tensors, Undeclared
+from nvkern.torch.checkpoints.layouts import ROUNDING, Layout, Tensors, Undeclared
 from nvkern.torch.entries import ANY_FLOATS, entries_of, misfit
 from nvkern.torch.layer import PackedLayer
 from nvkern.torch.reports import report, with_progress
@@ -146,7 +146,7 @@ class _Loading:
         """One that stands beside a tensor in use, such as a zero point, would change what that tensor means."""
         owners = {name.rpartition(".")[0] for name in self._used}
         unused = self.contents.sources.keys() - self._used
-        unused = {name for name in unused if name.rpartition(".")[2] not in BESIDE - {"bias"}}
+        unused = {name for name in unused if name.rpartition(".")[2] not in ROUNDING}
         if beside := [name for name in unused if name.rpartition(".")[0] in owners]:
             raise ValueError(f"{_some(beside)}: neither the model nor the quantisation has such a tensor")
         if unused and strict:

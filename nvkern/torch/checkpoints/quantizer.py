@@ -48,6 +48,7 @@ class Quantizer(HfQuantizer):
             if (size := getattr(getattr(model.config, "distributed_config", None), key, None) or 1) > 1:
                 raise ValueError(f"distributed_config has {key}={size}; nvkern takes tensor and expert parallelism")
         self._loading = Deferred(model, self.quantization_config.to_dict(), [Path(each) for each in checkpoint_files])
+        checkpoint_files[:] = map(str, self._loading.paths)  # transformers reads the dense tensors from this list
 
     def update_weight_conversions(self, weight_conversions: list, model: Any = None) -> list:
         """The first hook that is told how the file's names become the model's."""
