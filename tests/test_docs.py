@@ -46,6 +46,7 @@ def runs():
 @pytest.mark.parametrize(("page", "chosen"), list(runs()))
 def test_the_samples_run(page, chosen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NVKERN_TUNING", str(tmp_path / "tuning.json"))  # a sample may tune
     namespace = {"__name__": "__main__"}
     with no_collection():  # a sample may capture a graph
         for sample in chosen:
@@ -92,8 +93,8 @@ def test_the_manual_gives_each_signature_whole():
     blocks = (match[2] for page in PAGES for match in FENCE.finditer(read(page)) if match[1] == "text")
     lines = re.sub(r"\n +", " ", "".join(blocks))
     written = dict(re.findall(r"^(?:\w+\.)?(\w+)\((.*?)\)(?: ->.*)?$", lines, re.MULTILINE))
-    members = [name for name in SIGNATURES if re.fullmatch(r"(PackedWeight|MxFp8\w+)\.(?!_|close)\w+", name)]
-    for name in {*nvkern.__all__, *members} - {"Error", "Kernel", "ScalingType", "SwizzleType", "transposed"}:
+    members = [name for name in SIGNATURES if re.fullmatch(r"(PackedWeight|MxFp8\w+|Kernel)\.(?!_)\w+", name)]
+    for name in {*nvkern.__all__, *members} - {"Error", "ScalingType", "SwizzleType"}:
         function = operator.attrgetter(name)(nvkern)
         parameters = ast.parse(f"def f({written[function.__name__]}): ...").body[0].args
-        assert ast.unparse(parameters) == spelled(function).removeprefix("self, "), name
+        assert ast.unparse(parameters) == re.sub("^self(, )?", "", spelled(function)), name
