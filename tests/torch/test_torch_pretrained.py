@@ -6,6 +6,7 @@ import json
 import logging
 import pickle
 import re
+import sys
 import weakref
 
 import pytest
@@ -265,6 +266,31 @@ def test_a_config_within_that_of_a_multimodal_model(tmp_path):
     assert (type(model), len(packed_layers(model))) == (type(twin), 7)
     assert_like_twin(model, twin)
     assert_round_trip(model, tmp_path / "saved")
+    text = load(tmp_path, text_config={"sliding_window": 7}).config.text_config
+    assert (text.sliding_window, text.hidden_size) == (7, 128)
+
+
+@pytest.mark.parametrize("task", ["ForCausalLM", "ForSequenceClassification", "Model"])
+def test_a_class_whose_name_is_out_of_date(tmp_path, task):
+    """Ministral is published as Mistral, which has one kind of attention in all layers."""
+    config = transformers.MinistralConfig(**FAMILIES["llama"], sliding_window=2, layer_types=["full_attention"])
+    torch.manual_seed(0)
+    (right := getattr(transformers, f"Ministral{task}"))(config).save_pretrained(tmp_path)
+    dense = right.from_pretrained(tmp_path, dtype=torch.bfloat16)
+    edit_config(tmp_path, model_type="mistral", architectures=[f"Mistral{task}"])
+    assert torch.equal(load(tmp_path, format="mxfp8")(IDS)[0], convert(dense)(IDS)[0])
+
+
+def test_a_checkpoints_own_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    tiny("llama").model.save_pretrained(tmp_path)
+    edit_config(tmp_path, auto_map={"AutoProcessor": "absent.Processor"})
+    options = {"format": "int4", "trust_remote_code": True, "code_revision": "main"}
+    assert type(load(tmp_path, **options)) is transformers.LlamaModel
+    (tmp_path / "own.py").write_text("import transformers\nclass Encoder(transformers.LlamaModel): pass\n")
+    edit_config(tmp_path, auto_map={"AutoModel": "own.Encoder"}, architectures=["Encoder"])
+    assert type(load(tmp_path, **options)).__name__ == "Encoder"
 
 
 def test_an_adapter_loads_over_it(tmp_path):
@@ -272,10 +298,15 @@ def test_an_adapter_loads_over_it(tmp_path):
 
     _, twin = export(tmp_path, tiny("llama"), "gptq")
     twin.add_adapter(peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False, lora_alpha=32))
+    twin.peft_config["default"].base_model_name_or_path = str(tmp_path)
     twin.save_pretrained(tmp_path / "adapter")
     model = load(tmp_path)
     model.load_adapter(tmp_path / "adapter")
     assert_logits(model(IDS).logits, twin(IDS).logits)
+    model.save_pretrained(tmp_path / "again")  # only the adapter, which names its base
+    again = load(tmp_path / "again")
+    assert packed_layers(again).keys() == packed_layers(model).keys()
+    assert_logits(again(IDS).logits, twin(IDS).logits)
 
 
 @pytest.mark.parametrize(
@@ -376,7 +407,9 @@ def test_the_arguments(tmp_path, caplog):
     assert (model.dtype, model.config._attn_implementation, model.config.use_cache) == (torch.float16, "eager", False)
     assert_like_twin(model, twin)
     assert model.generate(IDS, max_new_tokens=2, min_new_tokens=2).shape == (1, 14)
-    assert load(tmp_path / "dense", format="int4").dtype is torch.bfloat16
+    assert_like_twin(load(tmp_path / "fp8", quantization_config=None), twin)
+    (model := load(tmp_path / "dense", format="int4")).save_pretrained(tmp_path / "saved")
+    assert model.dtype is torch.bfloat16
     with caplog.at_level(logging.WARNING, "nvkern"):
         assert not packed_layers(load(tmp_path / "dense"))
     assert "the checkpoint is not quantised" in caplog.text
@@ -389,6 +422,10 @@ def test_the_arguments(tmp_path, caplog):
         ("fp8", {"device": "meta"}, "device is meta"),
         ("fp8", {"device": "cuda", "device_map": "auto"}, "device_map places the model too"),
         ("fp8", {"quantization_config": GPTQ}, "quantization_config was given"),
+        ("fp8", {"device": "cuda", "tp_size": 2}, "tp_size places the model too"),
+        ("fp8", {"disable_mmap": True}, "disable_mmap is True"),
+        ("fp8", {"kernel_config": transformers.KernelConfig({"Absent": 1})}, "Absent"),
+        ("saved", {"key_mapping": {"^model": "body"}}, "key_mapping was given"),
         ("int4", {"fp8_activations": True}, "fp8_activations is True, but the layers are uint4"),
         ("dense", {"fp8_activations": True}, "fp8_activations is True, but the layers are dense"),
         ("dense", {"format": "int3"}, "format is 'int3'"),

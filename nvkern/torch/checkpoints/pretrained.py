@@ -45,12 +45,16 @@ def from_pretrained(
         raise ValueError(f"dtype is {dtype!r}; expected torch.bfloat16, torch.float16 or 'auto'")
     _check_arguments(format, group_size, fp8_activations, device, kwargs)
     hub = {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
-    config = _config(os.fspath(name_or_folder), hub, kwargs)
-    source = source_of(config.to_dict(), lambda file: {} if format else _settings_beside(name_or_folder, hub, file))
+    code = {key: kwargs.pop(key) for key in ("trust_remote_code", "code_revision") if key in kwargs}
+    base = _base_of(os.fspath(name_or_folder), hub)
+    config = _config(base, hub | code, kwargs)
+    source = source_of(config.to_dict(), lambda file: {} if format else _settings_beside(base, hub, file))
     if source and format:
-        raise ValueError(f"format is {format!r}, but {name_or_folder} is already quantised; leave it out")
+        raise ValueError(f"format is {format!r}, but {base} is already quantised; leave it out")
     if source:
         read_config(source)  # which refuses before the weights are downloaded
+        if source.get("quant_method") == "nvkern" and kwargs.get("key_mapping"):
+            raise ValueError(f"key_mapping was given, but nvkern saved {base}, under its model's own names")
     vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
     vars(config).pop("compression_config", None)
     config.quantization_config = {
@@ -63,10 +67,10 @@ def from_pretrained(
         "progress": checks.flag("progress", progress),
     }
 
-    model_class = getattr(transformers, (config.architectures or [""])[0], None)
-    if model_class is None or (kwargs.get("trust_remote_code") and hasattr(config, "auto_map")):
-        model_class = transformers.AutoModelForCausalLM
-    kwargs.setdefault("use_kernels", False)  # the hub's kernels read dense weights
+    model_class = _model_class(config, bool(code.get("trust_remote_code")))
+    kwargs |= {} if issubclass(model_class, transformers.PreTrainedModel) else code
+    # The hub's kernels read dense weights.
+    kwargs.setdefault("use_kernels", kwargs.get("kernel_config") is not None)
     result = model_class.from_pretrained(name_or_folder, config=config, dtype=dtype, **hub, **kwargs)
     model = result[0] if kwargs.get("output_loading_info") else result
     if device.type != "cpu":
@@ -83,26 +87,53 @@ def _check_arguments(format: Any, group_size: Any, fp8_activations: Any, device:
         checked_options(format, group_size, bool(fp8_activations))
     elif group_size is not None:
         raise ValueError(f"group_size is {group_size}, but format is None; a quantised checkpoint has its own")
-    for key in ("device_map", "distributed_config", "tp_plan"):
+    for key in ("device_map", "distributed_config", "tp_plan", "tp_size"):
         if device.type != "cpu" and kwargs.get(key) is not None:
             raise ValueError(f"device is {device}, but {key} places the model too; pass one of them")
     torch.empty(0, device=device)  # a GPU that is not there fails before the download
     for key in ("quantization_config", "gguf_file"):
-        if kwargs.get(key) is not None:
+        if kwargs.pop(key, None) is not None:
             raise ValueError(f"{key} was given, but nvkern is the quantizer; pass format= instead")
+    if kwargs.get("disable_mmap"):
+        raise ValueError("disable_mmap is True, but nvkern maps the files; leave it out")
 
 
-def _config(name: str, hub: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+def _base_of(name: str, hub: dict[str, Any]) -> str:
+    """The checkpoint whose weights transformers will read: for an adapter with no model beside it, its base."""
+    if Path(name).is_file() or Path(name, "config.json").exists():
+        return name
+    return _settings_beside(name, hub, "adapter_config.json").get("base_model_name_or_path") or name
+
+
+def _config(name: str, options: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     """A config of its own. It takes out of `kwargs` those that change it."""
     import transformers
 
     given = kwargs.pop("config", None) or name
     if not isinstance(given, transformers.PreTrainedConfig):
-        given = transformers.AutoConfig.from_pretrained(given, trust_remote_code=kwargs.get("trust_remote_code"), **hub)
+        given = transformers.AutoConfig.from_pretrained(given, **options)
     config = copy.deepcopy(given)
     for key in [key for key in kwargs if hasattr(config, key) and key != "distributed_config"]:
-        setattr(config, key, kwargs.pop(key))
+        old, new = getattr(config, key), kwargs.pop(key)
+        changes_part = isinstance(old, transformers.PreTrainedConfig) and isinstance(new, dict)
+        setattr(config, key, type(old)(**old.to_dict() | new) if changes_part else new)
     return config
+
+
+def _model_class(config: Any, trusts_code: bool) -> Any:
+    """That which the config names, or else the auto class for the same task."""
+    import transformers
+
+    name = (config.architectures or [""])[0]
+    named = getattr(transformers, name, None)
+    remote = {auto: path for auto, path in getattr(config, "auto_map", {}).items() if auto.startswith("AutoModel")}
+    # The name may be out of date. Ministral's is Mistral's, which would slide its window in every layer.
+    if named and isinstance(config, named.config_class) and not (remote and trusts_code):
+        return named
+    is_body = named and transformers.MODEL_MAPPING.get(named.config_class, None) is named
+    autos = [auto for auto, path in remote.items() if path.endswith(f".{name}")]
+    autos += ["AutoModel" if is_body else f"AutoModelFor{name.rpartition('For')[2]}", "AutoModelForCausalLM"]
+    return next(getattr(transformers, auto) for auto in autos if hasattr(transformers, auto))
 
 
 def _settings_beside(name: Any, hub: dict[str, Any], file: str) -> dict[str, Any]:
