@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -175,6 +176,18 @@ def read_text(path: Path, content: bytes) -> str:
         raise ValueError(f"{path}, line {line}: the text is not UTF-8; save the file as UTF-8") from None
 
 
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the member {json.dumps(name)[:60]} is repeated; join its values, or keep one")
+    return found
+
+
+def parse_json(text: str) -> Any:
+    """`json.loads` would keep only the last of two members of one name, as a merge of two files may leave them."""
+    return json.loads(text, object_pairs_hook=_distinct)
+
+
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers. Files that were joined may each lack an end, or have a mark."""
     for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
@@ -196,7 +209,7 @@ def read(path: Path) -> list[Call]:
     found: dict[Call, None] = {}
     for number, line in _lines(text):
         try:
-            document = json.loads(line)
+            document = parse_json(line)
             version = version_of(document, migrations.CALL)
             del document["version"]
             found[decode(migrations.CALL.upgraded(document, version))] = None

@@ -119,7 +119,7 @@ def _parse(file: Path, content: bytes) -> list[Any]:
     if not (text := calls.read_text(file, content)).strip():
         return []
     try:
-        document = json.loads(text)
+        document = calls.parse_json(text)
         version = calls.version_of(document, migrations.TUNING_ENTRY)
         entries = calls.members("the content", document, ("version", "entries"))["entries"]
         if not isinstance(entries, list):

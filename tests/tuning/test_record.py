@@ -139,13 +139,14 @@ def test_a_file_reads_the_same_however_it_was_saved(edit, tmp_path):
         ('"constant_b": false, ', "", 'line 1: options lacks the member "constant_b"'),
         ('"constant_b": false', '"constant_b": "no"', 'line 1: constant_b is "no"; expected true or false'),
         ('"swizzle": 1', '"swizzle": true', "line 1: swizzle is true; expected a whole number"),
+        ('"pdl": false', '"pdl": false, "pdl": true', 'line 1: the member "pdl" is repeated'),
         ('"pdl": false', '"pdl": "no"', 'line 1: pdl is "no"'),
         ('"sm_90a"', '"sm_90a -I/etc"', "line 1: gpu.arch is"),
         ("NVIDIA", "\\u001b[2J", 'line 1: gpu.name is "\\u001b[2J'),
         ('"sms": 132', '"sms": 0', "line 1: gpu.sms is 0"),
         ('"options": {}', '"options": ' + "[" * 100_000, "line 2: "),  # the words depend on Python's version
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_fault_names_its_line(old, new, message, tmp_path):
     assert VERSION_1.count(old) == 1

@@ -255,6 +255,15 @@ def test_a_file_that_cannot_be_read_is_never_overwritten():
     assert tuning_file.path().read_text() == "my notes"
 
 
+def test_a_merge_that_left_two_lists_of_entries_loses_neither():
+    tuning_file.save([entry_for(post())])
+    rewrite(lambda text: text.replace("\n  ]\n", '\n  ],\n  "entries": []\n'))
+    merged = tuning_file.path().read_text()
+    with pytest.raises(ValueError, match='the member "entries" is repeated'):
+        tuning_file.save([entry_for(post(100))])
+    assert tuning_file.path().read_text() == merged
+
+
 @pytest.mark.parametrize(
     "edit",
     [
