@@ -129,6 +129,17 @@ def test_a_symmetric_gptq_file_has_the_zero_point_8_whatever_it_stores():
         read(GPTQ | {"sym": True}, cases.gptq(64, 128)[0])
 
 
+@pytest.mark.parametrize("method", ["gptq", "compressed-tensors"])
+def test_patterns_are_compiled_once(monkeypatch, method):
+    """With one for each layer, `re` would forget them all between two layers."""
+    config = compressed("pack", **INT4 | {"group_size": 32})
+    config["config_groups"]["g"]["targets"] = ["re:.*up"]
+    layout_of = read_config(GPTQ | {"dynamic": {".*up": {"group_size": 32}}} if method == "gptq" else config)
+    with monkeypatch.context() as patch:
+        patch.delattr("re._compile")
+        assert layout_of("mlp.up").group_size == 32
+
+
 def test_settings_by_layer():
     layout_of = read_config(GPTQ | {"dynamic": {r"+:.*\.up": {"group_size": 32, "sym": True}, "-:.*down": {}}})
     assert [(layout_of(name).format, layout_of(name).group_size) for name in ("a.up", "a.o")] == [

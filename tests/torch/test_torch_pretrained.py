@@ -235,6 +235,25 @@ def test_a_head_is_quantised_if_the_file_unties_it(tmp_path, differs):
     assert_round_trip(model, tmp_path / "saved")
 
 
+@pytest.mark.parametrize(
+    ("experts", "projections", "shape", "message"),
+    [
+        (range(12), ["up"], (64, 64), "differ in their number of experts or of inputs"),
+        ([12], ["up"], (64, 128), "differ in their number of experts or of inputs"),
+        ([12], ["gate", "up"], (64, 128), r"has shape \(13, 128, 128\); expected \(12, 128, 128\)"),
+        (range(12), ["up"], (32, 128), r"has shape \(12, 96, 128\); expected \(12, 128, 128\)"),
+        ([3], ["up"], (32, 128), "differ in shape"),
+    ],
+)
+def test_experts_of_another_shape_are_refused(tmp_path, experts, projections, shape, message):
+    tensors, _ = export(tmp_path, tiny("qwen3_moe"), "gptq")
+    for layer in (f"{EXPERTS}.{index}.{each}_proj" for index in experts for each in projections):
+        tensors |= {f"{layer}.{key}": each for key, each in cases.gptq(*shape)[0].items()}
+    write(tmp_path, tensors)
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(tmp_path)
+
+
 def test_experts_with_an_activation_order_are_refused(tmp_path):
     export(tmp_path, tiny("mixtral"), "gptq ordered")
     with pytest.raises(ValueError, match="gives experts an activation order"):

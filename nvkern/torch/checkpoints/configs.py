@@ -122,11 +122,11 @@ def _gptq(keys: _Keys) -> LayoutOf:
     # `dynamic` has other settings for the layers that match a pattern. After "-:" they are dense.
     usual, dynamic = layout(keys), _Keys(keys.get("dynamic", {}), f"{keys.path}.dynamic")
     special = {
-        pattern.removeprefix("+:"): layout(_Keys({**keys.values, **(part := dynamic.part(pattern)).values}, part.path))
+        re.compile(pattern.removeprefix("+:")): layout(_Keys({**keys.values, **part.values}, part.path))
         for pattern in dynamic.values
-        if not pattern.startswith("-:")
+        if not pattern.startswith("-:") and (part := dynamic.part(pattern))
     }
-    return lambda name: next((each for pattern, each in special.items() if re.match(pattern, name)), usual)
+    return lambda name: next((each for pattern, each in special.items() if pattern.match(name)), usual)
 
 
 def _modelopt(keys: _Keys) -> LayoutOf:
@@ -158,9 +158,12 @@ def _compressed_tensors(keys: _Keys) -> LayoutOf:
             else:
                 names[target] = layout
 
+    # A config may have a pattern for each layer, which is more than `re` keeps compiled.
+    in_order = {re.compile(pattern): patterns[pattern] for pattern in sorted(patterns)}
+
     def layout_of(name: str) -> Layout:
         """A name goes before a pattern, and that before a class."""
-        matched = (patterns[pattern] for pattern in sorted(patterns) if re.match(pattern, name))
+        matched = (each for pattern, each in in_order.items() if pattern.match(name))
         of_class = classes.get("Embedding" if "embed" in name else "Linear") or next(iter(classes.values()), None)
         if (layout := names.get(name) or next(matched, of_class)) is None:
             raise ValueError(f"{name} is quantised, but is among no targets of {groups.path}")

@@ -41,7 +41,10 @@ class Quantised:
 
 @dataclasses.dataclass(eq=False)
 class Source:
-    """The parts of the file that make one tensor. transformers' `converter` knows how, if they are not that tensor."""
+    """The parts of the file that make one tensor. transformers' `converter` knows how, if they are not that tensor.
+
+    `Contents` adds all the parts before anything is asked of them.
+    """
 
     model: torch.nn.Module
     name: str
@@ -53,11 +56,11 @@ class Source:
     def __post_init__(self) -> None:
         self.output = self.output or self.name
 
-    @property
+    @functools.cached_property
     def keys(self) -> list[str]:
         return [key for part in self.parts.values() for key in part]
 
-    @property
+    @functools.cached_property
     def quantised(self) -> list[Quantised]:
         return [each for part in self.parts.values() for each in part.values() if isinstance(each, Quantised)]
 
@@ -101,7 +104,13 @@ class Source:
 
     @functools.cached_property
     def on_meta(self) -> torch.Tensor:
-        """With the shape and dtype of `dense`."""
+        """With the shape and dtype of `dense`. A stack must have passed `require_experts`."""
+        if self.is_stacked and self.quantised:  # transformers' converter would visit every expert
+            rows = self._rows()
+            if len(sizes := {(len(row), *row[0].shape[1:]) for row in rows}) > 1:
+                raise ValueError(f"the parts of {self.name} differ in their number of experts or of inputs")
+            (count, *inputs), outputs = sizes.pop(), sum(row[0].shape[0] for row in rows)
+            return torch.empty(count, outputs, *inputs, device="meta")
         return self._converted(lambda each: torch.empty(each.shape, dtype=getattr(each, "dtype", None), device="meta"))
 
     def dense(self) -> torch.Tensor:
@@ -153,6 +162,7 @@ class Contents:
         conversions: Sequence[Any] = (),
     ) -> None:
         self._model, self._conversions = model, conversions
+        self._places: dict[str, tuple[str, Any, str | None]] = {}
         self._names = dict(model.named_parameters(remove_duplicate=False))
         self._names |= dict(model.named_buffers(remove_duplicate=False))
         self.sources: dict[str, Source] = {}  # by the name in the model, which may lack it
@@ -192,6 +202,11 @@ class Contents:
 
     def _place(self, key: str) -> tuple[str, Any, str | None]:
         """Its name in the model, and the converter and pattern that take it."""
+        if key not in self._places:
+            self._places[key] = self._renamed(key)
+        return self._places[key]
+
+    def _renamed(self, key: str) -> tuple[str, Any, str | None]:
         if not hasattr(self._model, "base_model_prefix"):
             return key, None, None
         name, pattern = self._rename(key, *self._kinds, self._model.base_model_prefix, self._names)

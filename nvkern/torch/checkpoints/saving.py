@@ -8,7 +8,7 @@ import torch
 
 from nvkern.migrations import PRETRAINED
 from nvkern.torch.checkpoints import shards
-from nvkern.torch.entries import entries_of, plain_of
+from nvkern.torch.entries import SUFFIXES, entries_of, plain_of
 from nvkern.torch.layer import PackedLayer
 
 
@@ -20,8 +20,7 @@ def saved(model: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each layer's copy goes to the host at once, so that the GPU never holds the model twice."""
         for name, bias_name in layer._NAMES.items():
             packed = layer._parameters[name]
-            keys = [key for key in reversed(state) if key.startswith(prefix + name) and key != prefix + bias_name]
-            entries = {key.removeprefix(prefix + name): state.pop(key).cpu() for key in keys}
+            entries = {end: state.pop(key).cpu() for end in ("", *SUFFIXES) if (key := prefix + name + end) in state}
             weight = plain_of(entries, packed.format, packed.group_size)
             if cut := getattr(layer, "_cuts", {}).get(name):
                 bias = state.get(prefix + bias_name)
