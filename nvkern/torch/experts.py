@@ -104,15 +104,11 @@ class Experts(PackedLayer):
             self._refuse_to_run()
         if x.dtype is torch.float32 or torch._C._is_any_autocast_enabled():
             x, top_k_weights = half(x, "Experts"), top_k_weights.float()
-        arrays = (
-            x,
-            top_k_index,
-            top_k_weights,
-            gate_up,
-            down,
-            parameters["gate_up_proj_bias"],
-            parameters["down_proj_bias"],
-        )
+        try:
+            biases = parameters["gate_up_proj_bias"], parameters["down_proj_bias"]
+        except KeyError:  # one is pruned or parametrised
+            biases = self.gate_up_proj_bias, self.down_proj_bias
+        arrays = x, top_k_index, top_k_weights, gate_up, down, *biases
         # torch.compile cannot trace that backward step, which loops over the chosen experts.
         if not torch.compiler.is_compiling() and type(x) is torch.Tensor and wants_gradient(*arrays):
             result = _Differentiable.apply(self, *arrays)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
+from torch.autograd import forward_ad
 
 from nvkern.core import checks
 from nvkern.migrations import TORCH_LAYER
@@ -106,16 +107,19 @@ class PackedLayer(torch.nn.Module):
         torch.nn.Module.__setstate__(layer, copy.deepcopy(super().__getstate__(), memo))
         return layer
 
+    def _added_parameters(self) -> dict[str, Any]:
+        ours = {*self._NAMES, *self._NAMES.values()}
+        return {name: each for name, each in self._parameters.items() if name not in ours}
+
     def __getstate__(self) -> dict[str, Any]:
         """It names no class of nvkern's, so that `weights_only` needs to be told of none but the layer's."""
-        module, ours = super().__getstate__(), {*self._NAMES, *self._NAMES.values()}
-        module = {name: each for name, each in module.items() if name not in ("_arrived", "_shared")}
-        module["_parameters"] = {name: each for name, each in self._parameters.items() if name not in ours}
+        module = {name: each for name, each in super().__getstate__().items() if name not in ("_arrived", "_shared")}
+        module["_parameters"] = self._added_parameters()
         return {
             "version": TORCH_LAYER.version,
             "module": module,
             "weights": {name: self._parameters[name].stored() for name in self._NAMES},
-            "biases": {name: self._parameters[name] for name in self._NAMES.values()},
+            "biases": {name: self._parameters[name] for name in self._NAMES.values() if name in self._parameters},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -129,9 +133,10 @@ class PackedLayer(torch.nn.Module):
             state["module"] | {"_arrived": {}, "_parameters": Parameters(state["module"]["_parameters"])}
         )
         for name, bias_name in self._NAMES.items():
-            bias = state["biases"][bias_name]
             self._parameters[name] = PackedTensor(state["weights"][name])
-            self._parameters[bias_name] = bias if isinstance(bias, torch.nn.Parameter) else _frozen(bias)
+            if bias_name in state["biases"]:
+                bias = state["biases"][bias_name]
+                self._parameters[bias_name] = bias if isinstance(bias, torch.nn.Parameter) else _frozen(bias)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """With `keep_vars`, a caller such as torch.jit asks for the parameters themselves."""
@@ -159,7 +164,7 @@ class PackedLayer(torch.nn.Module):
         for name, bias_name in self._NAMES.items():
             if isinstance(source := given.get(name), PackedTensor):
                 given |= {name + each: tensor for each, tensor in source.entries().items()}
-            description, bias = self._parameters[name].description, self._parameters[bias_name]
+            description, bias = self._parameters[name].description, self._parameters.get(bias_name)
             wanted = [*on_meta(description)]
             missing_keys += [prefix + name + each for each in wanted if name + each not in given]
             wanted += [] if description.stack else [ORDER]
@@ -176,10 +181,16 @@ class PackedLayer(torch.nn.Module):
                 tensor = biases[bias_name] = given.pop(bias_name)
                 fault = misfit(prefix + bias_name, tensor, tuple(bias.shape), FLOAT_TYPES)
                 faults.append(fault or _emptiness(prefix + bias_name, tensor))
-        unexpected_keys += [prefix + key for key in given if key.partition(".")[0] not in self._modules]
         error_msgs += filter(None, faults)
         if any(faults):
             return
+        # torch loads what others have added to the layer, such as a pruning mask, and reports the keys that are left.
+        rest = torch.nn.Module()
+        vars(rest).update({name: vars(self)[name] for name in ("_buffers", "_non_persistent_buffers_set", "_modules")})
+        rest._parameters = self._added_parameters()
+        others = {prefix + key: each for key, each in given.items()}
+        rest._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        self._parameters.update(rest._parameters)
         for name, bias_name in self._NAMES.items():
             if weights[name]:
                 self._receive(name, weights[name])
@@ -201,7 +212,7 @@ class PackedLayer(torch.nn.Module):
         else:
             weight.write(values)
         self._arrived.pop(name, None)
-        if (bias := self._parameters[self._NAMES[name]]) is not None and not bias.is_meta:
+        if (bias := self._parameters.get(self._NAMES[name])) is not None and not bias.is_meta:
             bias.data = bias.data.to(device)
 
     def _receive_bias(self, name: str, tensor: torch.Tensor, device: torch.device) -> None:
@@ -251,8 +262,14 @@ def half(x: torch.Tensor, layer: str) -> torch.Tensor:
     return x
 
 
+def _has_tangent(tensor: torch.Tensor | None) -> bool:
+    return type(tensor) is torch.Tensor and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def wants_gradient(*tensors: torch.Tensor | None) -> bool:
     """An exported program is for inference, and torch.func's transforms are left for the op to refuse by name."""
     if not torch.is_grad_enabled() or is_exporting() or torch._C._are_functorch_transforms_active():
         return False
+    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
+        raise RuntimeError("nvkern's layers have no forward-mode derivative; use a backward pass")
     return any(each is not None and each.requires_grad for each in tensors)

@@ -67,7 +67,9 @@ class Linear(PackedLayer, torch.nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         parameters = self._parameters  # `self.weight` would take a microsecond
-        weight, bias = loaded_weight(parameters, "weight"), parameters.get("bias")
+        weight = loaded_weight(parameters, "weight")
+        # One that is pruned or parametrised is no parameter.
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if weight is None:
             self._refuse_to_run()
         if torch.is_grad_enabled() and type(input) is not torch.fx.Proxy and wants_gradient(input, weight, bias):

@@ -16,6 +16,7 @@ from nvkern.weights.description import STRIP_ROWS
 Filter = Callable[[torch.nn.Linear, str], bool]
 # Other spellings of a plain linear layer
 _LINEAR = "transformers.pytorch_utils.Conv1D", "transformers.models.falcon.modeling_falcon.FalconLinear"
+_HOOKS = "backward", "backward_pre", "state_dict", "state_dict_pre", "load_state_dict_pre", "load_state_dict_post"
 TIED = "its weight is tied to another"
 KEPT_IN_FP32 = "the model keeps it in fp32, among 16-bit layers"
 
@@ -102,7 +103,7 @@ def obstacle(
             return form
     elif type(module) is not torch.nn.Linear and f"{type(module).__module__}.{type(module).__name__}" not in _LINEAR:
         return f"it is a {type(module).__name__}, not a plain nn.Linear"
-    if sources.has_hooks(module):
+    if sources.has_hooks(module) or any(getattr(module, f"_{kind}_hooks") for kind in _HOOKS):
         return "it has hooks, which would be lost"
     if any(type(model.get_submodule(name.rpartition(".")[0])) is torch.nn.TransformerEncoderLayer for name in names):
         return "nn.TransformerEncoderLayer reads its weight directly"
@@ -113,6 +114,10 @@ def obstacle(
             )
         if weight.device.type not in ("cuda", "cpu", "meta"):
             return f"it is on the device {weight.device}"
+    if not sources.is_experts(module):
+        members = (*module.named_parameters(), *module.named_buffers())
+        if others := [name for name, _ in members if name not in ("weight", "bias")]:
+            return f"it also has {others[0]}, which would be lost"
     try:
         layer = blank_for(module, {"format": format, "group_size": group_size})
     except ValueError as error:

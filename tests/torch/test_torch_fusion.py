@@ -5,11 +5,14 @@ import copy
 import gc
 import inspect
 import io
+import pickle
 import weakref
 
+import accelerate
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize, prune
 
 from nvkern.core.preparation import rehearsal
 from nvkern.runtime.gpu import TYPICAL
@@ -152,6 +155,102 @@ def test_joined_layers_may_be_swapped_or_replaced(make, one, other):
     assert torch.equal(model(x), apart(x))
 
 
+CHANGES = {
+    "pre-hook that writes": lambda layer: layer.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(3)),
+    "pruned bias": lambda layer: prune.l1_unstructured(layer, "bias", 0.5),
+    "parametrised bias": lambda layer: parametrize.register_parametrization(layer, "bias", nn.Softplus()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(("make", "name"), [(Attention, "k"), (Mlp, "gate")])
+def test_a_joined_layer_may_be_changed(make, name, change):
+    (model, apart), x = fused_and_not(make()), rows()
+    before = apart(x)
+    for each in (model, apart):
+        CHANGES[change](getattr(each, name))
+    assert torch.equal(model(x.clone()), apart(x.clone())) and not torch.equal(apart(x.clone()), before)
+
+
+def test_a_hook_gets_a_joined_layers_result_as_a_tensor_of_its_own():
+    model, seen = convert(tiny("llama")), []
+    model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda layer, inputs, y: seen.append(y))
+    model(prompt())
+    assert [each.is_contiguous() for each in seen] == [True]
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v4"])
+def test_a_hook_for_all_modules_sees_each_call(family):
+    def calls(model):
+        names, seen = {module: name for name, module in model.named_modules()}, []
+        with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(names.get(module, ""))):
+            model(prompt())
+        return [name for name in seen if ".experts." not in name]
+
+    assert calls(convert(tiny(family))) == calls(tiny(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "change"),
+    [
+        ("gpt_oss", "mlp.router", CHANGES["pruned bias"]),
+        ("gpt_oss", "mlp.router", CHANGES["parametrised bias"]),
+        ("deepseek_v4", "mlp.gate", lambda router: setattr(router, "score_fn", nn.Softmin(-1))),
+        ("deepseek_v4", "attn_hc", lambda mixer: setattr(mixer, "input_norm", nn.Identity())),
+        ("deepseek_v4", "attn_hc", lambda mixer: mixer.input_norm.register_forward_hook(lambda _, x, y: -y)),
+    ],
+)
+def test_a_router_or_a_mix_that_is_changed_runs_its_own_steps(family, name, change):
+    modules = [layer.get_submodule(name) for layer in tiny(family).model.layers]
+    plain = next(each for each in modules if "Hash" not in type(each).__name__)
+    fused, x = fuse(copy.deepcopy(plain)), torch.randn((2, 3, 4, 64) if name == "attn_hc" else (6, 64)).bfloat16()
+    assert launches(fused, x)
+    for each in (fused, plain):
+        change(each)
+    assert all(map(torch.equal, fused(x), plain(x)))
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "deepseek_v4"])
+def test_a_forward_that_a_class_gets_later_is_obeyed(family, monkeypatch, device):
+    model, seen = convert(tiny(family)).to(device), set()
+    kinds = {each._original for each in model.modules() if isinstance(each, Fused)}
+    for kind in kinds:
+
+        def forward(*args, kind=kind, old=kind.forward, **kwargs):
+            seen.add(kind)
+            return old(*args, **kwargs)
+
+        monkeypatch.setattr(kind, "forward", forward)
+    model(prompt(device=device))
+    assert seen == kinds and len(kinds) > 3
+
+
+def test_fusing_again_keeps_the_launches_of_a_module_with_hooks():
+    model = convert(Attention().bfloat16())
+    model.register_forward_hook(lambda *_: None)
+    assert launches(fuse(model), rows()) == {"linear": 1}
+
+
+def test_a_fused_module_is_pickled_after_accelerate_has_removed_its_hook():
+    (model, apart), x = fused_and_not(Attention()), rows()
+    accelerate.hooks.remove_hook_from_submodules(accelerate.cpu_offload(model))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), apart(x))
+
+
+@pytest.mark.parametrize("make", [Attention, Mlp])
+def test_torch_fx_traces_a_fused_module(make):
+    (model, apart), x = fused_and_not(make()), rows()
+    for root in model, nn.Sequential(model):
+        assert torch.equal(torch.fx.symbolic_trace(root)(x), apart(x))
+
+
+@pytest.mark.parametrize("name", ["input_layernorm", "mlp.gate"])
+def test_torch_fx_traces_a_fused_norm_or_router(name):
+    plain, x = tiny("qwen3_moe").model.layers[0].get_submodule(name), torch.randn(3, 64).bfloat16()
+    fused = fuse(copy.deepcopy(plain))
+    assert isinstance(fused, Fused) and all(map(torch.equal, torch.fx.symbolic_trace(fused)(x), plain(x)))
+
+
 def test_a_layer_called_alone_never_gets_an_old_result():
     (model, apart), x = fused_and_not(Attention()), rows()
     model.q(x)
@@ -263,6 +362,8 @@ def test_routers_and_mixes_with_other_steps_are_left_alone(monkeypatch):
         layer.mlp.gate.score_fn = nn.Softsign()
     monkeypatch.setattr(type(model.model.hc_head.input_norm), "forward", lambda self, x: x)
     assert not {"Router", "HyperConnection", "HyperHead"} & set(families.fusions(fuse(model)))
+    with torch.autocast("cpu"):
+        assert not {"HyperConnection", "HyperHead"} & set(families.fusions(fuse(model)))
     assert not {"Router"} & set(families.fusions(convert(tiny("phimoe"))))
 
 

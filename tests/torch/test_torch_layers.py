@@ -7,6 +7,8 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.utils import parametrize, prune
 
 import nvkern
 from nvkern.torch import Experts, Linear
@@ -107,6 +109,48 @@ def test_tokens_are_rounded_to_fp8_only_where_there_are_many(device, monkeypatch
         assert torch.equal(experts(*inputs), nvkern.moe(*inputs, *stacks, fp8_activations=rounds))
     monkeypatch.setenv("NVKERN_BATCH_INVARIANT", "1")
     assert torch.equal(layer(x := half(device, 65, K)), nvkern.linear(x, weight))
+
+
+def test_a_pruned_bias_is_added_saved_and_loaded():
+    torch.manual_seed(0)
+    weight, x = packed("cpu", "int4", N, K), half("cpu", 3, K)
+    layer, blank = Linear.from_packed(weight, half("cpu", N)), Linear(K, N, dtype=torch.bfloat16, format="int4")
+    for each in (layer, blank):
+        prune.l1_unstructured(each, "bias", 0.5)
+    blank.load_state_dict(layer.state_dict())
+    for each in (layer, blank, pickle.loads(pickle.dumps(layer))):
+        assert torch.equal(each(x), nvkern.linear(x, weight, layer.bias_orig * layer.bias_mask))
+
+
+def test_experts_add_a_parametrised_bias():
+    torch.manual_seed(0)
+    stacks = packed("cpu", "int4", E, 2 * INNER, K), packed("cpu", "int4", E, K, INNER)
+    bias, inputs = half("cpu", E, K), routing("cpu", 5)
+    layer = parametrize.register_parametrization(Experts.from_packed(*stacks, None, bias), "down_proj_bias", nn.Tanh())
+    assert torch.equal(layer(*inputs), nvkern.moe(*inputs, *stacks, down_bias=bias.tanh()))
+
+
+def test_a_forward_mode_derivative_is_refused():
+    layer, x = Linear.from_packed(packed("cpu", "int4", N, K)), half("cpu", 3, K)
+    with forward_ad.dual_level():
+        assert layer(x).shape == (3, N)
+        with pytest.raises(RuntimeError, match="nvkern's layers have no forward-mode derivative"):
+            layer(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize(
+    ("add", "reason"),
+    [
+        (lambda layer: layer.register_full_backward_hook(lambda *_: None), "it has hooks"),
+        (lambda layer: layer.register_state_dict_post_hook(lambda *_: None), "it has hooks"),
+        (lambda layer: layer.register_buffer("mask", torch.ones(3)), "it also has mask"),
+        (lambda layer: layer.add_module("norm", nn.LayerNorm(3)), "it also has norm.weight"),
+    ],
+)
+def test_convert_leaves_a_layer_that_would_lose_something(add, reason, caplog):
+    add(layer := nn.Linear(64, 16))
+    assert nvkern.torch.convert(nn.Sequential(layer))[0] is layer
+    assert f"0: {reason}, which would be lost" in caplog.text
 
 
 def assert_near(actual, expected):

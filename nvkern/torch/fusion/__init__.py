@@ -18,10 +18,11 @@ def fuse(model: torch.nn.Module) -> torch.nn.Module:
     """
     require_module(model)
     for module in list(model.modules()):
+        if has_hooks(module) or hasattr(module, "save_pretrained"):  # which records the class
+            continue
         if isinstance(module, Fused):
             module.unfuse()
-        if not (has_hooks(module) or hasattr(module, "save_pretrained")):  # which records the class
-            any(each(module) for each in _FUSIONS)
+        any(each(module) for each in _FUSIONS)
     return model
 
 

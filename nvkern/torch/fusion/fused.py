@@ -6,29 +6,37 @@ of a deleted model until the next garbage collection.
 
 import copy
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.fx import Proxy
+from torch.nn.modules import module as every_module
 
 from nvkern.torch.layer import wants_gradient
+from nvkern.torch.sources import has_hooks
 
 
 class Fused(torch.nn.Module):
     """A subclass's `forward` falls back on `super().forward`, which is the module's own."""
 
     restore: ClassVar[Callable]  # what fuses a module that comes out of a pickle
-    _original: ClassVar[type]
+    _original: ClassVar[Any]
+    _known_forward: ClassVar[Callable]  # that class's, when the module was fused
     _fusion: Any  # what the subclass found out about the module
 
     @classmethod
     def adopt(cls, module: torch.nn.Module, fusion: Any = None) -> bool:
         classes: tuple[Any, Any] = cls, type(module)
-        module.__class__ = _subclass(*classes)
+        module.__class__ = _subclass(*classes, type(module).forward)
         module._fusion = fusion
         return True
+
+    def _steps_aside(self, x: Any = None) -> bool:
+        """Whether its class has been given another `forward` since, or `x` is torch.fx's and cannot be asked about."""
+        kind = type(self)
+        return kind._original.forward is not kind._known_forward or type(x) is Proxy
 
     def unfuse(self) -> None:
         if self._original in type(self).__bases__:  # unless another library has since made a subclass of its own
@@ -42,16 +50,24 @@ class Fused(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
         """A pickle holds the module as it was."""
-        return Fused.restore, (stand_in(self),)
+        module = stand_in(self)
+        if self.forward == types.MethodType(type(self).forward, self):  # accelerate leaves that when it removes a hook
+            vars(module).pop("forward", None)
+        return Fused.restore, (module,)
 
 
 @functools.cache
-def _subclass(fused: Any, original: Any) -> type:
+def _subclass(fused: Any, original: Any, known_forward: Callable) -> type:
     """Its `forward` is a copy of the function, which shows the original's signature and costs no further call."""
     own = fused.forward
     forward: Any = types.FunctionType(own.__code__, own.__globals__, closure=own.__closure__)
-    forward.__signature__ = inspect.signature(original.forward)
-    members = {"forward": forward, "_original": original, "__module__": original.__module__}
+    forward.__wrapped__ = known_forward
+    members = {
+        "forward": forward,
+        "_original": original,
+        "_known_forward": known_forward,
+        "__module__": original.__module__,
+    }
     return type(original.__name__, (fused, original), members)
 
 
@@ -67,6 +83,22 @@ def stand_in(module: torch.nn.Module, **tensors: torch.Tensor) -> Any:
 def is_plain(*tensors: Any) -> bool:
     """Whether an op can take them as they are, with no gradient to pass on and no autocast to obey."""
     return not (wants_gradient(*tensors) or torch._C._is_any_autocast_enabled() or tensors[0].is_meta)
+
+
+def has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
+def kinds_of_children(module: torch.nn.Module) -> tuple[tuple[str, type], ...]:
+    return tuple((name, type(child)) for name, child in module.named_children())
+
+
+def may_skip(module: torch.nn.Module, children: tuple[tuple[str, type], ...]) -> bool:
+    """Whether these children are still of these kinds, and no hook waits for their calls."""
+    for name, kind in children:
+        if type(child := module._modules.get(name)) is not kind or has_hooks(child) or has_global_hooks():
+            return False
+    return True
 
 
 def is_of_transformers(module: torch.nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """DeepSeek-V4's hyper-connections through the mHC ops."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,8 +9,15 @@ from nvkern.ops.mhc.mhc_post import POST
 from nvkern.ops.mhc.mhc_project import HEAD, PRE
 from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.fusion import reading
-from nvkern.torch.fusion.fused import Fused, drawn, is_of_transformers, is_plain, stand_in
-from nvkern.torch.sources import has_hooks
+from nvkern.torch.fusion.fused import (
+    Fused,
+    drawn,
+    is_of_transformers,
+    is_plain,
+    kinds_of_children,
+    may_skip,
+    stand_in,
+)
 
 _TRIAL_WIDTH = 64
 _UNUSED_EPSILON = 1e-5  # of the norm that `mhc_pre` may end with
@@ -22,32 +29,41 @@ _ATTENTION_ARGUMENTS = (
 )
 
 
-def _suits(streams: torch.Tensor, *tensors: torch.Tensor) -> bool:
+class Mixing(NamedTuple):
+    epsilon: str  # the name that its norm has for it
+    children: tuple  # with their kinds
+
+
+def _suits(module: Fused, streams: torch.Tensor, *tensors: torch.Tensor) -> bool:
+    if module._steps_aside(streams):
+        return False
     is_shaped = streams.ndim == 4 and streams.shape[2] == STREAMS and streams.shape[3] % VECTOR == 0
     return is_shaped and streams.dtype is torch.bfloat16 and is_plain(streams, *tensors)
 
 
 class HyperConnection(Fused):
-    _fusion: str  # the name that its norm has for epsilon
+    _fusion: Mixing
 
     def forward(self, hidden_streams: torch.Tensor) -> tuple[torch.Tensor, ...]:
         tensors = self.fn, self.scale, self.base
-        if not _suits(hidden_streams, *tensors):
+        if not (_suits(self, hidden_streams, *tensors) and may_skip(self, self._fusion.children)):
             return super().forward(hidden_streams)
-        scalars = *mix_scalars(getattr(self.input_norm, self._fusion), self.hc_eps, self.hc_eps, 2.0), _UNUSED_EPSILON
+        rms_eps = getattr(self.input_norm, self._fusion.epsilon)
+        scalars = *mix_scalars(rms_eps, self.hc_eps, self.hc_eps, 2.0), _UNUSED_EPSILON
         arrays = hidden_streams, *(each.float() for each in tensors), None
         post, comb, collapsed = layer_call(PRE, arrays, (sinkhorn_rounds(self.hc_sinkhorn_iters),), scalars)
         return post.squeeze(-1), comb, collapsed
 
 
 class HyperHead(Fused):
-    _fusion: str
+    _fusion: Mixing
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         tensors = self.hc_fn, self.hc_scale, self.hc_base
-        if not _suits(x, *tensors):
+        if not (_suits(self, x, *tensors) and may_skip(self, self._fusion.children)):
             return super().forward(x)
-        scalars = epsilon("rms_norm_eps", getattr(self.input_norm, self._fusion)), epsilon("hc_eps", self.eps)
+        rms_eps = getattr(self.input_norm, self._fusion.epsilon)
+        scalars = epsilon("rms_norm_eps", rms_eps), epsilon("hc_eps", self.eps)
         return layer_call(HEAD, (x, *(each.float() for each in tensors)), (), scalars)
 
 
@@ -55,7 +71,7 @@ class DecoderLayer(Fused):
     """The mix that follows a sublayer is no module, but a line of the layer's own `forward`."""
 
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if args or torch.is_grad_enabled() or "position_embeddings" not in kwargs or not _suits(hidden_states):
+        if args or torch.is_grad_enabled() or "position_embeddings" not in kwargs or not _suits(self, hidden_states):
             return super().forward(hidden_states, *args, **kwargs)
         input_ids = kwargs.pop("input_ids", None)
         post, comb, x = self.attn_hc(hidden_states)
@@ -93,19 +109,19 @@ def _adopt_after_trial(module: Any, fused: type[Fused], logits: int, names: tupl
     """On the host, with tokens both far above the norm's epsilon and near it."""
     if not is_of_transformers(module) or module.state_dict().keys() != set(names):
         return False
-    if module.hc_mult != STREAMS or has_hooks(module.input_norm):
+    if module.hc_mult != STREAMS or not may_skip(module, children := kinds_of_children(module)):
         return False
     if (projection := getattr(module, names[0])).data_ptr() % 16:  # a tensor mapped from a file may start anywhere
         projection.data = projection.data.clone()
-    eps_name = "eps" if hasattr(module.input_norm, "eps") else "variance_epsilon"
+    mixing = Mixing("eps" if hasattr(module.input_norm, "eps") else "variance_epsilon", children)
     fn, scale = drawn(0, logits, STREAMS * _TRIAL_WIDTH) / 16, drawn(1, len(getattr(module, names[2]))).abs() + 0.5
     tensors = dict(zip(names, (fn, drawn(2, logits), scale), strict=True))
     theirs, ours = stand_in(module, **tensors), stand_in(module, **tensors)
-    fused.adopt(ours, eps_name)
+    fused.adopt(ours, mixing)
     x = drawn(3, 2, 4, STREAMS, _TRIAL_WIDTH)
-    x = torch.stack([x[0], x[1] * getattr(module.input_norm, eps_name) ** 0.5]).bfloat16()
+    x = torch.stack([x[0], x[1] * getattr(module.input_norm, mixing.epsilon) ** 0.5]).bfloat16()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             pairs = [each if isinstance(each, tuple) else (each,) for each in (ours(x), theirs(x))]
     except ValueError:  # an epsilon or a count that the op refuses
         return False
@@ -115,4 +131,4 @@ def _adopt_after_trial(module: Any, fused: type[Fused], logits: int, names: tupl
         allowed = (2**-7 if got.dtype is torch.bfloat16 else 2**-12) * wanted.float().flatten(1).norm(dim=1)
         if not ((got - wanted).float().flatten(1).norm(dim=1) <= allowed).all():
             return False
-    return fused.adopt(module, eps_name)
+    return fused.adopt(module, mixing)

@@ -12,6 +12,8 @@ _NORMED = f"{_WIDE} * torch.rsqrt({_WIDE}.pow(2).mean(-1, keepdim=True) + self.v
 class RmsNorm(Fused):
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         x = hidden_states
+        if self._steps_aside(x):
+            return super().forward(x)
         # Only CUDA has the one kernel, and a compiler fuses the steps with their neighbours.
         if torch.compiler.is_compiling() or not x.is_cuda or x.dtype is torch.float64 or torch.is_autocast_enabled():
             return super().forward(x)

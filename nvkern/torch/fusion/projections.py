@@ -10,7 +10,7 @@ import torch
 
 from nvkern.ops.linear.linear import NO_LIMIT
 from nvkern.torch.fusion import reading
-from nvkern.torch.fusion.fused import Fused
+from nvkern.torch.fusion.fused import Fused, has_global_hooks
 from nvkern.torch.layer import half, wants_gradient
 from nvkern.torch.linear import Linear, product
 from nvkern.torch.packed_tensor import PackedTensor, join
@@ -40,12 +40,16 @@ _GATED_MLPS = [
 
 def joint_arguments(layers: Sequence[Any], x: torch.Tensor) -> tuple[Any, Any, Any, bool] | None:
     """Those of `product`, if these are still layers whose weights are, in this order, all the rows of one buffer."""
+    if type(x) is torch.fx.Proxy:  # which cannot tell its dtype, or whether it wants a gradient
+        return None
     first: Any = None
     rows, biases = 0, []
     for layer in layers:
         if type(layer) is not Linear or (weight := loaded_weight(layer._parameters, "weight")) is None:
             return None
-        first, bias = weight if first is None else first, layer._parameters.get("bias")
+        if "bias" not in layer._parameters:  # it is pruned, and made anew by each call of its layer
+            return None
+        first, bias = weight if first is None else first, layer._parameters["bias"]
         if weight.packed is not first.packed or weight.start != rows:
             return None
         if layer.fp8_activations != layers[0].fp8_activations or (
@@ -86,7 +90,7 @@ class SharedInput:
                 widths = [each.out_features for each in layers or ()]
                 results = self.results = x, list(product(*arguments).split_with_sizes(widths, -1))
             result, results[1][index] = results[1][index], None
-            return result if self.may_stride else result.contiguous()
+            return result if self.may_stride and not layer._forward_hooks else result.contiguous()
         return None
 
 
@@ -109,8 +113,8 @@ class SharesInputs(Fused):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         opened = []
-        for names in self._fusion.groups:
-            layers = [_unwrapped(self._modules.get(name)) for name in names]
+        for names in () if self._steps_aside() else self._fusion.groups:
+            layers = [_sharer(self._modules.get(name)) for name in names]
             if type(layers[0]) is Linear and (shared := layers[0]._shared) is not None:
                 shared.layers = layers
                 opened.append(shared)
@@ -137,11 +141,13 @@ class SharesInputs(Fused):
 class GatedMlp(SharesInputs):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         gated, modules = self._fusion.gated, self._modules
-        layers = [modules[name] for name in gated.layers]
+        if self._steps_aside() or has_global_hooks():
+            return super().forward(*args, **kwargs)
+        layers = [modules.get(name) for name in gated.layers]
         for layer in layers:
-            if has_hooks(layer):
+            if layer is None or has_hooks(layer):
                 return super().forward(*args, **kwargs)
-        if gated.act is not None and (modules[gated.act[0]] is not gated.act[1] or has_hooks(gated.act[1])):
+        if gated.act is not None and (modules.get(gated.act[0]) is not gated.act[1] or has_hooks(gated.act[1])):
             return super().forward(*args, **kwargs)
         if len(args) != 1 or kwargs or (arguments := joint_arguments(layers, args[0])) is None:
             return super().forward(*args, **kwargs)
@@ -152,6 +158,12 @@ class GatedMlp(SharesInputs):
 def _unwrapped(module: Any) -> Any:
     """PEFT's adapters pass their input on to this layer."""
     return module if module is None or type(module) is Linear else module._modules.get("base_layer", module)
+
+
+def _sharer(child: Any) -> Any:
+    """Its layer, unless a hook may write to the input first."""
+    layer = _unwrapped(child)
+    return None if layer is None or layer._forward_pre_hooks or child._forward_pre_hooks else layer
 
 
 def fuse(module: torch.nn.Module) -> bool:

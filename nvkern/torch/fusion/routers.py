@@ -13,7 +13,7 @@ from nvkern.reference.routing import SCORINGS, route
 from nvkern.torch.custom_ops import layer_call
 from nvkern.torch.entries import FLOAT_TYPES
 from nvkern.torch.fusion import reading
-from nvkern.torch.fusion.fused import Fused, drawn, is_of_transformers, is_plain, stand_in
+from nvkern.torch.fusion.fused import Fused, drawn, is_of_transformers, is_plain, kinds_of_children, may_skip, stand_in
 
 _CORRECTION = "e_score_correction_bias"
 _TRIAL_TOKENS = 32
@@ -23,6 +23,8 @@ class Routing(NamedTuple):
     options: tuple  # of MOE_ROUTE
     scale: float
     settings: tuple  # the module's own numbers and flags, by name, as they were in the trial
+    children: tuple  # with their kinds
+    lacks: tuple[bool, bool]  # whether it had no bias, and no correction. One that is pruned is no parameter either
     is_wide: bool  # whether its product is in fp32
     has_wide_logits: bool
     has_wide_weights: bool
@@ -35,7 +37,11 @@ class Router(Fused):
     def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, ...]:
         routing, parameters, x = self._fusion, self._parameters, hidden_states
         weight, bias, correction = parameters.get("weight"), parameters.get("bias"), correction_of(self)
-        if weight is None or x.dtype not in FLOAT_TYPES or not is_plain(x, weight, bias, correction):
+        if self._steps_aside(x) or weight is None:
+            return super().forward(x)
+        if x.dtype not in FLOAT_TYPES or not is_plain(x, weight, bias, correction):
+            return super().forward(x)
+        if (bias is None, correction is None) != routing.lacks or not may_skip(self, routing.children):
             return super().forward(x)
         for name, value in routing.settings:
             if getattr(self, name) != value:
@@ -129,7 +135,8 @@ def _tried(module: Any, count: int, width: int) -> Routing | None:
     for is_wide in False, True:
         if torch.equal(logits.float(), _logits(*narrow, is_wide).float()):
             types = logits.dtype is torch.float32, weights.dtype is torch.float32
-            return Routing(options, scale, settings, is_wide, *types, flattens())
+            lacks = bias is None, correction is None
+            return Routing(options, scale, settings, kinds_of_children(module), lacks, is_wide, *types, flattens())
     return None
 
 
