@@ -9,6 +9,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
+import math
 import os
 import pickle
 import re
@@ -37,6 +38,10 @@ TOOLS = {"memcheck": ["--padding", "256", "--report-api-errors", "no"], "raceche
 GEMM_ROWS = (3, 13, 29, 53, 101, 301)
 SWEPT_CASES = 150
 MOST_STAGES = 16  # of the Hopper GEMM's ring
+SMALL_FILES = "gemm/small.cu", "gemm/small_grouped.cu"
+# Whole K tiles for each warp: of the experts' small kernels, and of a dense block of 16 warps
+WHOLE_TILES_K, LONGEST_K = 1056, 17440
+FEW_SMS = 2
 
 
 def ragged_calls():
@@ -80,8 +85,13 @@ def ragged_calls():
         packed.append(weight_cases.random_case("fp8_128x128", m, 256, 352, fp8_activations=True, activation="swiglu"))
     for name, m in itertools.product(("uint4", "nvfp4", "fp8_128x128"), GEMM_ROWS):
         packed.append(weight_cases.random_case(name, m, 136, 8 * 128 * MOST_STAGES + 1056, ordered=True))
+    for name, m in itertools.product(("uint4", "mxfp4", "nvfp4", "fp8_row", "fp8_128x128"), (3, 13)):
+        packed.append(weight_cases.random_case(name, m, 136, LONGEST_K))
     calls += map(op_calls.linear, packed)
-    experts = [
+    # These come first, so that the blocks that take several items take long ones.
+    experts = [moe_cases.random_case(name, 14, width=WHOLE_TILES_K, inner=544) for name in ("uint4", "mxfp4", "nvfp4")]
+    experts += [moe_cases.random_case(name, 5, width=8352, inner=32) for name in ("fp8_row", "fp8_128x128")]
+    experts += [
         moe_cases.random_case(name, tokens, dtype=dtype, top_k=top_k, width=width, inner=inner, **more)
         for (name, more), dtype in itertools.product(weight_cases.DECODERS, (gemm_cases.BF16, gemm_cases.FP16))
         for tokens, top_k, width, inner in [
@@ -128,7 +138,12 @@ def traits(variant, has_cluster, every_kernel):
 
 
 def ring_traits(launch):
-    """Only a ring that is gone round shows whether a stage is refilled too soon."""
+    """Only a ring that is gone round shows whether a stage is refilled too soon.
+
+    The small kernels' rings are in registers, and they load whole K tiles with no tests.
+    """
+    if launch.variant.file in SMALL_FILES and (k := launch.params["k"]) >= WHOLE_TILES_K:
+        return {("ring", launch.variant.name.partition(", Terms")[0], "ByIds" in launch.variant.name, k >= LONGEST_K)}
     if launch.variant.file != sm90.FILE or launch.params["steps"] <= MOST_STAGES:
         return set()
     scale_and_parts = launch.variant.name.split(", ", 2)[2].partition(", Terms")[0]
@@ -153,19 +168,41 @@ def gemm_plans(choose, p, gpu):
         yield from (each.plan(p, gpu) for each in tiles if each.suits(tiling.Problem.of(p), gpu))
 
 
+def runs_of(signature, scalars, gpu):
+    checked = plan.check(signature)
+    with mock.patch.object(choice, "choose", functools.partial(gemm_plans, choice.choose)):
+        plans = list(signature.op.choose(checked.arguments, gpu))
+    return [(signature, gpu, with_copies(each, signature, checked), scalars) for each in plans]
+
+
+def staying_traits(launch):
+    """What a block reuses from one item to the next follows its parts and its terms, but hardly its format or width."""
+    name = re.sub(r"Int4<.*?>", "", launch.variant.name)
+    parts = re.findall(r"^\w+|\w+(?:Loader|Loop|Epilogue)|Grouped|true|false", name)
+    return {("stays", launch.cluster[0] > 1, *parts), *(("stays", *each) for each in ring_traits(launch))}
+
+
+def runs_on_few_sms(runs):
+    """Those of the same call, each with the traits of the launches whose grid has shrunk: their blocks stay."""
+    signature, gpu, _, scalars = runs[0]
+    grids = {(str(run[2].config), each.variant): math.prod(each.grid) for run in runs for each in run[2].launches}
+    for run in runs_of(signature, scalars, dataclasses.replace(gpu, sms=FEW_SMS)):
+        config, launches = str(run[2].config), run[2].launches
+        shrunk = [each for each in launches if 2 * math.prod(each.grid) <= grids.get((config, each.variant), 0)]
+        yield run, set().union(*map(staying_traits, shrunk))
+
+
 def choose_runs(calls, gpu, every_kernel):
     """What sanitized_launches.py takes. The first list has all traits; the second, more shapes for the same kernels."""
-    runs = []
-    for signature, scalars in calls:
-        checked = plan.check(signature)
-        with mock.patch.object(choice, "choose", functools.partial(gemm_plans, choice.choose)):
-            plans = list(signature.op.choose(checked.arguments, gpu))
-        runs.append([(signature, gpu, with_copies(each, signature, checked), scalars) for each in plans])
 
-    covering, covered = [], set()
-    for run in itertools.chain(*runs):
+    def with_traits(run):
         found = (traits(launch.variant, launch.cluster != (1, 1, 1), every_kernel) for launch in run[2].launches)
-        if new := set().union(*found, *map(ring_traits, run[2].launches)) - covered:
+        return run, set().union(*found, *map(ring_traits, run[2].launches))
+
+    runs, covering, covered = [runs_of(*call, gpu) for call in calls], [], set()
+    offered = map(with_traits, itertools.chain(*runs))
+    for run, found in itertools.chain(offered, *map(runs_on_few_sms, filter(None, runs))):
+        if new := found - covered:
             covering.append(run)
             covered |= new
     kernels = {launch.variant for run in covering for launch in run[2].launches}
@@ -220,7 +257,7 @@ def main():
     parser.add_argument("--every-kernel", action="store_true", help="each format with each tile; it takes longer")
     parser.add_argument("--only", default="", metavar="PATTERN", help="the plans with a kernel whose name has it")
     parser.add_argument("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 15), help="for all the tools")
-    parser.add_argument("--seconds", type=float, default=90, help="the limit on the tools' time")
+    parser.add_argument("--seconds", type=float, default=240, help="the limit on the tools' time")
     parser.add_argument("--logs", type=Path, default=ROOT / "build/sanitize")
     parser.add_argument("options", nargs="*", help="for compute-sanitizer, after --")
     args = parser.parse_args()

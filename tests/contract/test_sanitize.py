@@ -26,6 +26,12 @@ def test_it_covers_each_tile_and_each_format_of_every_listed_kernel(arch):
     assert STRIDED_COPY in launched and any(variant.file == "gemm/sum.cu" for variant in launched)
     assert {launch.variant for _, _, plan, *_ in more for launch in plan.launches} <= launched
 
+    # These reuse their buffers only in a block's second item.
+    on_few = [launch for _, own, plan, _ in covering if own.sms == sanitize.FEW_SMS for launch in plan.launches]
+    for part in ["small_grouped", *["Persistent", "Grouped", "NarrowEpilogue", "one_pass"] * gpu.has_wgmma]:
+        assert any(part in launch.variant.name for launch in on_few), part
+    assert any(each.variant.file == "gemm/small_grouped.cu" and each.params["k"] > 1024 for each in on_few)
+
 
 @pytest.mark.parametrize(
     ("log", "command", "fault"),
