@@ -410,6 +410,37 @@ def test_lora_adapters_run_and_learn_over_converted_layers(family, options):
         adapted[0].merge_and_unload()
 
 
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+
+
+@torch.no_grad()
+def test_an_adapter_is_disabled_saved_loaded_and_unloaded(tmp_path):
+    model = convert(tiny("llama"))
+    base = model(prompt()).logits
+    adapted = with_lora(model)
+    expected = adapted(prompt()).logits
+    adapted.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(convert(tiny("llama")), tmp_path)
+    assert torch.equal(loaded(prompt()).logits, expected) and not torch.equal(expected, base)
+    with adapted.disable_adapter():
+        assert torch.cosine_similarity(adapted(prompt()).logits.float(), base.float(), -1).min() > 0.999
+    assert torch.equal(adapted.unload()(prompt()).logits, base)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_gradient_checkpointing_changes_no_gradient(is_reentrant):
+    found = []
+    for is_checkpointed in False, True:
+        model = convert(tiny("llama", attention_dropout=0.25))
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        adapted = with_lora(model).train()
+        adapted(prompt(), labels=prompt(), use_cache=False).loss.backward()
+        found.append(torch.cat([each.grad.flatten() for each in adapted.parameters() if each.requires_grad]))
+    assert torch.equal(*found) and found[0].any()
+
+
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_the_vocabulary_can_be_resized(is_tied):
     model, twin = pair("llama", tie_word_embeddings=is_tied)
