@@ -63,7 +63,13 @@ def test_autogptq(tmp_path, symmetric, shuffled):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-@pytest.mark.parametrize("scheme", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG", "MXFP8_DEFAULT_CFG"])
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        *("FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG", "MXFP8_DEFAULT_CFG"),
+        *("NVFP4_DEFAULT_CFG", "W4A16_NVFP4_CFG", "MXFP4_DEFAULT_CFG"),
+    ],
+)
 def test_modelopt(tmp_path, family, scheme):
     """Rounding moves a weight by less than a quarter of its norm; a misread scale or order of codes by far more."""
     from modelopt.torch import quantization

@@ -92,6 +92,10 @@ def nvfp4(n, k, divides):
     return tensors, values * second
 
 
+def modelopt_blocks(n, k):
+    return fp8(n, k, key="weight_scale", shape=(-(-n // 128), 1, -(-k // 128), 1) if max(n, k) > 128 else ())
+
+
 def compressed(format, tokens=None, **weights):
     group = {"targets": ["Linear"], "weights": weights, "input_activations": tokens}
     config = {"quant_method": "compressed-tensors", "format": f"{format}-quantized", "config_groups": {"g": group}}
@@ -146,6 +150,16 @@ CASES = {
     "modelopt fp8": ({"quant_method": "modelopt", "quant_algo": "FP8"}, _per_tensor),
     "modelopt mxfp8": ({"quant_method": "modelopt", "quant_algo": "MXFP8"}, _mxfp8),
     "minimax": ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, _with(_mxfp8, key="weight_scale_inv")),
+    "modelopt fp8 rows": (
+        {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+        _with(fp8, block=(1, None), key="weight_scale", shape=(-1,)),
+    ),
+    "modelopt fp8 blocks": ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, modelopt_blocks),
+    "modelopt mxfp4": (
+        {"quant_method": "modelopt", "quant_algo": "MXFP4", "group_size": 32},
+        _with(mxfp4, keys=("weight", "weight_scale")),
+    ),
+    "modelopt w4a16": ({"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4"}, _with(nvfp4, divides=False)),
     "gpt-oss": ({"quant_method": "mxfp4"}, gpt_oss),
 }
 

@@ -161,6 +161,7 @@ def test_settings_by_layer():
 def test_which_checkpoints_ask_for_fp8_activations():
     asking = {name for name, (config, _) in CASES.items() if read_config(config)("up").fp8_activations}
     assert asking == {name for name in CASES if name.startswith("fp8")} | {
+        "modelopt fp8 rows",
         "ct fp8 rows",
         "ct fp8 blocks",
         "modelopt fp8",

@@ -131,12 +131,20 @@ def _gptq(keys: _Keys) -> LayoutOf:
 
 def _modelopt(keys: _Keys) -> LayoutOf:
     keys = keys.part("quantization") if keys.get("quantization") else keys
-    algorithm = keys.one_of("quant_algo", "nvfp4", "fp8", "mxfp8")
+    by_algorithm = {
+        "fp8": Rows("fp8_tensor", fp8_activations=True),
+        "fp8_per_channel_per_token": Rows("fp8_row", fp8_activations=True),
+        "fp8_pb_wo": Rows("fp8_128x128"),
+        "mxfp8": Rows("mxfp8"),
+        "mxfp4": Rows("mxfp4"),
+        "nvfp4": Rows("nvfp4"),
+        "w4a16_nvfp4": Rows("nvfp4"),
+    }
+    layout = by_algorithm[keys.one_of("quant_algo", *by_algorithm)]
     keys.empty("pre_quant_scale")
-    if algorithm == "fp8":
-        return _always(Rows("fp8_tensor", fp8_activations=True))
-    keys.one_of("group_size", FORMATS[algorithm].block_k, None)
-    return _always(Rows(algorithm))
+    if block := FORMATS[layout.format].block_k:
+        keys.one_of("group_size", block, None)
+    return _always(layout)
 
 
 def _compressed_tensors(keys: _Keys) -> LayoutOf:

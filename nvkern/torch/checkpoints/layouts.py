@@ -124,6 +124,9 @@ class Rows(Layout):
         blocks = (*stack, ceil_div(n, kind.block_rows), self._groups(k))
         shared = [(*stack, *end) for end in ((), (1,), (1, 1), (n, 1))]
         shapes = [blocks] if kind.has_blocks else shared if kind.by_rows else [blocks, (*stack, n)]
+        if kind.block_rows > 1:
+            # ModelOpt keeps the axes within a block, and gives the scale of an only block none.
+            shapes.append((*stack,) if blocks[-2:] == (1, 1) else (*stack, blocks[-2], 1, blocks[-1], 1))
         if layer.has("_weight_scale"):
             # torchao may swizzle its scales. They are then four times as wide as plain ones, so the shape tells.
             shapes.append((32 * ceil_div(n, 128), 16 * ceil_div(k, 128)))
@@ -145,6 +148,8 @@ class Rows(Layout):
         if not kind.has_blocks:
             scale = _of_matrices_or_rows(scale, stack, n, by_rows=format == "fp8_row")
             format = "fp8_row" if scale.ndim == data.ndim else format
+        elif kind.block_rows > 1:
+            scale = scale.reshape(*stack, ceil_div(n, kind.block_rows), -1)
         elif layer.has("_weight_scale") and scale.shape != (n, self._groups(k)):
             plain = unswizzle(scale.view(torch.uint8).cpu().numpy(), n, self._groups(k))
             scale = torch.from_numpy(plain).to(data.device).view(scale.dtype)
