@@ -18,6 +18,7 @@ from nvkern.torch import Experts, Linear, convert, from_pretrained, load_checkpo
 from nvkern.torch.checkpoints import layers, pretrained
 from nvkern.weights.formats import FORMATS
 from tests.support import checkpoint_cases as cases
+from tests.support import families
 from tests.support.checkpoint_cases import BLOCKS, CASES, GPTQ
 from tests.support.pretrained_cases import (
     FAMILIES,
@@ -379,6 +380,17 @@ def test_quantising_as_it_loads_is_as_converting_afterwards(tmp_path, family, fo
     assert_round_trip(model, tmp_path / "loaded")
     assert_round_trip(converted, tmp_path / "converted")
     assert_same_state(load_checkpoint(on_meta(dense), tmp_path / "converted"), converted)
+
+
+@pytest.mark.parametrize("family", ["lara_mini", "jamba"])
+def test_families_that_notice_how_they_are_loaded(tmp_path, family):
+    """One splits a tensor into layers that are packed and that are not. The other asks whether it is quantised."""
+    families.tiny(family).save_pretrained(tmp_path)
+    model = load(tmp_path, format="int4")
+    converted = convert(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), format="int4")
+    assert_same_state(model, converted)
+    assert torch.equal(model(IDS).logits, converted(IDS).logits)
+    assert_round_trip(model, tmp_path / "saved")
 
 
 def test_layers_that_a_model_keeps_in_fp32(tmp_path):

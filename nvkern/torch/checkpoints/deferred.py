@@ -44,7 +44,7 @@ class Deferred:
         given: dict[str, Any] = {key: self._settings.get(key) for key in ("format", "group_size", "fp8_activations")}
         self._options = layers.Options(**given, gate_first=self.is_saved or not (self._source or given["format"]))
         self._replacements: list[tuple[layers.Replacement, _Relay]] = []
-        self._dequantised: dict[str, tuple[list[str], Source]] = {}  # with all the names of the tensor
+        self._dense: dict[str, tuple[list[str], Source]] = {}  # those that stay dense, with all their names
         self._hooks: list[Any] = []
         self.formats: dict[str, str] = {}  # by the name of a weight that will be packed
 
@@ -68,6 +68,7 @@ class Deferred:
             if self._options.fp8_activations and not any(FORMATS[x].takes_fp8_tokens for x in self.formats.values()):
                 found = " and ".join(sorted({*self.formats.values()})) or "dense"
                 raise ValueError(f"fp8_activations is True, but the layers are {found}; it needs an fp8_ format")
+        self._plan_siblings(contents)
 
     def _plan_quantising(self, contents: Contents) -> None:
         model, options = self.model, self._options
@@ -106,7 +107,7 @@ class Deferred:
                 if len(heirs) < len(tied) or name in model.all_tied_weights_keys:
                     layers.untie(model, name)
                 if reason := reason or (heirs and TIED) or None:
-                    self._dequantised[name], reasons[names[0]] = ([name, *heirs], source), reason
+                    self._dense[name], reasons[names[0]] = ([name, *heirs], source), reason
             if reason:
                 self._hide(names, list(quantised))
             else:
@@ -116,6 +117,15 @@ class Deferred:
             log.warning(
                 'nvkern: the checkpoint is not quantised, so no layer runs on nvkern; pass format="int4" or another'
             )
+
+    def _plan_siblings(self, contents: Contents) -> None:
+        """transformers loads all or none of the tensors into which it splits one of the file, so all are read here."""
+        split = {source.name for name, source in contents.sources.items() if name not in self._left}
+        for name in sorted(self._left & dict(self.model.named_parameters()).keys()):
+            if (source := contents.sources[name]).name in split:
+                owner, _, attribute = name.rpartition(".")
+                self._dense[name] = [name], layers.checked(source, self.model.get_submodule(owner), attribute)
+                self._hide([owner], [attribute])
 
     def _replace(self, contents: Contents, names: Sequence[str]) -> None:
         module = self.model.get_submodule(names[0])
@@ -162,7 +172,7 @@ class Deferred:
         model = self.model
         for hook in self._hooks:
             hook.remove()
-        for name, (names, source) in self._dequantised.items():
+        for name, (names, source) in self._dense.items():
             self._fill(names, source, self._device(device_map, name))
         title = f"Quantising to {self._options.format.upper()}" if self._options.format else "Packing"
         for replacement, relay in with_progress(self._replacements, title, self._settings.get("progress", True)):

@@ -79,6 +79,10 @@ class Quantizer(HfQuantizer):
         The config describes the files again, since users edit it and save it back beside them.
         """
         del model.hf_quantizer, model.config.quantization_config
+        # With this mark, Mamba's layers add a bias and subtract it again, in 16 bits.
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                vars(part.config).pop("_is_quantized", None)
         if not hasattr(model, "hf_quantizer"):  # it has no packed layer
             model.is_quantized = False
             del model.quantization_method
