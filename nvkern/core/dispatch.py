@@ -41,6 +41,7 @@ def call(
         prepared is None
         or stream is not None
         or (prepared.tracks_gradients and prepared.tracks_gradients())
+        or (prepared.is_watched and prepared.is_watched())
         or not prepared.device.is_current()
     ):
         if stager := stager_of(given, stream):

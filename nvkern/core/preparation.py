@@ -116,6 +116,7 @@ class Prepared:
         self.planned, self.op, self.is_plain = planned, planned.op, planned.is_plain
         self.adapter, self.device_index = adapter, index = planned.adapter, planned.device_index
         self.note_writes, self.tracks_gradients = adapter.note_writes, planned.tracks_gradients
+        self.is_watched = adapter.is_watched
         self.guard: Guard | None = None  # made anew when it fails a call of this signature
         self.spans = [read(numbers) for read in planned.spans]  # empty unless the call gives `out`
         self.allocators = [adapter.allocator(read(numbers), index) for read in planned.outputs]

@@ -22,6 +22,7 @@ class Adapter:
     pool_knows_capture = False  # whether memory that is freed in a capture stays reserved for the graph
     address_of: Callable[[Any], int] | None = None  # for a framework whose guards are quicker than `read`
     note_writes: Callable[[tuple], None] | None = None  # tells the framework's autograd that these arrays have changed
+    is_watched: Callable[[], Any] | None = None  # whether a tracer of real arrays may be running, such as make_fx
 
     def read(self, array: Any) -> tuple[int, Hashable]:
         """The address, and a key that differs whenever the rest of `view` does. It runs in every call.

@@ -31,6 +31,9 @@ class TorchAdapter(Adapter):
     address_of = pointer_of = staticmethod(torch.Tensor.data_ptr)
     note_writes = staticmethod(torch._C._increment_version)  # it skips inference tensors, which have no version
 
+    def is_watched(self) -> Any:  # type: ignore[override]
+        return torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+
     def read(self, array: torch.Tensor) -> tuple[int, Hashable]:
         address = array.data_ptr()
         offset = address & 15 if address and not array.is_neg() else None  # None: empty, or refused by `view`

@@ -89,7 +89,7 @@ def _watched_call(op: Op, arrays: tuple, options: tuple, *rest: Any) -> Any:
 
 
 def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
-    """`dispatch.call`, but torch.fx sees it, and so does a watcher if it repeats an earlier call on a GPU.
+    """`dispatch.call`, but torch.fx sees it too, and torch.jit before any size is read.
 
     A meta tensor gets the result's shape.
     """

@@ -7,6 +7,8 @@ from numpy.lib.stride_tricks import as_strided
 
 import nvkern
 from nvkern.core import repeats
+from nvkern.interop import staging
+from nvkern.interop.adapter import Adapter
 from nvkern.runtime import device, gpu
 from nvkern.runtime.driver import cuda
 from tests.support.backends import bits
@@ -32,6 +34,17 @@ def test_a_repeated_call_goes_the_short_way_with_its_own_addresses(fake, monkeyp
         assert [(each.name, each.grid, each.pdl) for each in launches] == [(e.name, e.grid, e.pdl) for e in first]
         assert own[turn] <= addresses_in(launches)
         assert not own[1 - turn] & addresses_in(launches)
+
+
+@pytest.mark.parametrize("kind", FRAMEWORKS)
+def test_a_repeated_call_does_not_pass_by_a_tracer_of_real_arrays(fake, monkeypatch, kind):
+    call, tracers = call_of("swiglu").on(FakeBackend(kind)), []
+    monkeypatch.setattr(Adapter, "is_watched", lambda _: tracers)
+    call(), call()
+    tracers.append("one")
+    monkeypatch.setattr(staging, "STAGERS", [staging.Stager(lambda *_: True, lambda *_: ("data", "scale"))])
+    fake.launches.clear()
+    assert list(call()) == ["data", "scale"] and not fake.launches
 
 
 def test_arrays_at_known_addresses_are_not_looked_up(fake, monkeypatch):

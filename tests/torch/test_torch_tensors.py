@@ -5,8 +5,10 @@ import functools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import nvkern
+import nvkern.torch
 from nvkern.core.formats import DType
 from nvkern.interop.torch_adapter import ADAPTER
 from nvkern.interop.view import Layout
@@ -23,6 +25,21 @@ def test_every_write_raises_the_version(x):
         before = [each._version for each in (x, *out)]
         nvkern.quantize(x, "fp8_tensor", out=out)
         assert [each._version > old for each, old in zip((x, *out), before, strict=True)] == [False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), lambda f, x: torch.jit.trace(f, x, check_trace=False)])
+def test_a_trace_sees_a_call_that_was_made_before(x, trace):
+    weight, seen = x.clone(), []
+
+    def product(x):
+        seen.append(bool(ADAPTER.is_watched()))
+        return nvkern.linear(x, weight)
+
+    for _ in range(3):
+        product(x)
+    assert trace(product, x)(2 * x).unique().tolist() == [64]
+    assert seen == [False, False, False, True]
 
 
 def test_a_write_into_a_saved_tensor_fails_the_backward_pass(x):
