@@ -48,6 +48,11 @@ def evident_swizzle(name: str, scale: Layout, rows: int, k: int, block_k: int) -
     """The layout of scales whose caller names none. Those that fit neither are left to `check_byte_scales`."""
     blocks = ceil_div(k, block_k)
     if scale.shape != (rows, blocks):
+        if scale.size and scale.shape == (blocks, rows):
+            raise ValueError(
+                f"{name} has shape {scale.shape}, as the transpose of {(rows, blocks)} scales has. If it is one, "
+                f"leave off the .T. If it is swizzled as it lies, pass {name}.reshape(-1) in its place"
+            )
         return SwizzleType.SWIZZLE_32_4_4.value
     if scale.size and rows % 128 == blocks % 4 == 0 and scale.is_contiguous:
         raise ValueError(
@@ -71,7 +76,7 @@ def check_byte_scales(name: str, scale: Layout, rows: int, k: int, block_k: int,
             f"{blocks} blocks. Plain {(rows, blocks)} scales go with NO_SWIZZLE"
         )
     if not scale.is_contiguous:
-        raise ValueError(f"{name} has strides {scale.strides}; swizzled scales must be contiguous")
+        raise ValueError(f"{name} has strides {scale.strides}; swizzled scales must be contiguous, so leave off any .T")
 
 
 def byte_scales(name: str, scale: Layout, rows: int, k: int, block_k: int, swizzle: int) -> Scales:

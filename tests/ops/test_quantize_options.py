@@ -236,6 +236,7 @@ def test_refusals(x, format, options, message):
         quantize(x, format, **options)
 
 
-def test_a_number_is_no_scale():
-    with pytest.raises(TypeError, match="scale is a float; expected"):
-        quantize(X, "fp8_tensor", scale=0.5)
+@pytest.mark.parametrize("scale", [0.5, np.float32(0.5)])
+def test_a_number_is_no_scale(scale):
+    with pytest.raises(TypeError, match=r"^scale is the number 0\.5; expected an array"):
+        quantize(X, "fp8_tensor", scale=scale)

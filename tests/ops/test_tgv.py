@@ -122,6 +122,17 @@ def test_a_descale_that_could_be_either_is_refused_and_each_cure_works(name, sid
         case.check(HOST, case.run(HOST, **cure))
 
 
+@pytest.mark.parametrize("side", "ab")
+def test_a_transposed_descale_is_refused_also_as_a_copy(side):
+    case, label = random_case("tgv-e4m3-e4m3", 128, 256, 256), f"{side}_descale"
+    turned = getattr(case, side).scale.T
+    shaped = swizzled(turned.T).reshape(turned.shape)
+    for descale in turned, turned.copy(), shaped:
+        refused(case.bind(HOST, **{label: descale}), f"{label} has shape...leave off the .T...reshape(-1)")
+    for cure in {label: shaped.reshape(-1)}, {label: shaped, "swizzle": SWIZZLED}:
+        case.check(HOST, case.run(HOST, **cure))
+
+
 @pytest.mark.parametrize(("m", "k"), [(0, 128), (128, 0)])
 def test_an_empty_descale_needs_no_layout(m, k):
     case = random_case("tgv-mx-plain", m, 24, k)
@@ -261,7 +272,7 @@ REFUSALS = {
         ({"b_descale": np.zeros(512, E4M3)}, "b_descale has dtype float8_e4m3fn; expected float8_e8m0fnu"),
         ({"a_descale": np.zeros(512, E4M3), "b_descale": np.zeros(512, E4M3)}, "NVFP4...both must be FP4"),
         ({"a_descale": np.zeros((4, 2), E8M0), "swizzle": SWIZZLED}, "a_descale has 8 elements...512...NO_SWIZZLE"),
-        ({"a_descale": np.zeros((2, 4), E8M0)}, "a_descale has 8 elements...expected 512...Plain (4, 2)"),
+        ({"a_descale": np.zeros((2, 4), E8M0)}, "a_descale has shape (2, 4)...leave off the .T"),
         ({name: [np.zeros(512, E8M0), ONE] for name in ("a_descale", "b_descale")}, "lists, which only NVFP4 takes"),
         ({"b_descale": np.zeros(1024, E8M0)}, "b_descale has 1024 elements...expected 512"),
         ({"b_descale": np.zeros((4, 128), E8M0).T}, "b_descale has strides (1, 128)...contiguous"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, overload
 
@@ -127,6 +128,8 @@ def _options(
         raise ValueError(
             f"scale was given, but {format} has no scale for a whole tensor; only fp8_tensor and nvfp4 take it"
         )
+    if isinstance(scale, numbers.Number):
+        raise TypeError(f"scale is the number {scale}; expected an array of one float32, on the device of x")
     if return_amax is not False and checks.flag("return_amax", return_amax) and format != "fp8_tensor":
         raise ValueError(f"return_amax is True, but format is {format}; only fp8_tensor gives an amax")
     if align_rows is not False and (align_rows := checks.flag("align_rows", align_rows)) and out is not None:
