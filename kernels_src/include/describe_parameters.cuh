@@ -41,6 +41,12 @@ struct __nv_bfloat16;
 struct __nv_fp8_e4m3;
 struct __nv_fp8_e5m2;
 struct __nv_fp8_e8m0;
+struct __half2;
+struct __nv_bfloat162;
+struct __nv_fp8x2_e4m3;
+struct __nv_fp8x4_e4m3;
+struct __nv_fp8x2_e5m2;
+struct __nv_fp8x4_e5m2;
 
 template <class NvkernType>
 constexpr long long NVKERN_FORMAT = 0;
@@ -50,6 +56,12 @@ template <> constexpr long long NVKERN_FORMAT<__nv_bfloat16> = 2;
 template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e4m3> = 3;
 template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e5m2> = 4;
 template <> constexpr long long NVKERN_FORMAT<__nv_fp8_e8m0> = 5;
+template <> constexpr long long NVKERN_FORMAT<__half2> = 1;
+template <> constexpr long long NVKERN_FORMAT<__nv_bfloat162> = 2;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8x2_e4m3> = 3;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8x4_e4m3> = 3;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8x2_e5m2> = 4;
+template <> constexpr long long NVKERN_FORMAT<__nv_fp8x4_e5m2> = 4;
 // clang-format on
 
 // Void and incomplete types have no size, and take the second overload.
@@ -75,6 +87,9 @@ template <class NvkernType>
 constexpr long long NVKERN_CODE<volatile NvkernType*> = NVKERN_CODE<NvkernType*>;
 template <class NvkernType>
 constexpr long long NVKERN_CODE<const volatile NvkernType*> = NVKERN_CODE<const NvkernType*>;
+// A reference is passed as an address.
+template <class NvkernType>
+constexpr long long NVKERN_CODE<NvkernType&> = NVKERN_CODE<NvkernType*>;
 
 template <long long... NVKERN_CODES>
 struct NvkernCodes {};

@@ -37,7 +37,7 @@ class Parameter:
     alignment: int
     is_pointer: bool
     is_const: bool
-    format: DType | None  # if it is one of the narrow floats of NVIDIA's headers
+    format: DType | None  # if it is one of the narrow floats of NVIDIA's headers, or a vector of them
 
     @property
     def may_write(self) -> bool:
@@ -61,7 +61,7 @@ class Parameter:
         elif self.kind is Kind.WRAPPED:
             fits = self.size == dtype.itemsize and self._takes(dtype)
         elif self.kind is Kind.OTHER:  # void, of size 0, or a vector of whole elements
-            fits = self.size % dtype.itemsize == 0
+            fits = self.size % dtype.itemsize == 0 and self._takes(dtype)
         else:
             fits = dtype == self.type_name
         if not fits:

@@ -119,6 +119,25 @@ def test_nvidias_narrow_types_take_only_their_own_format_or_integers():
         number.pack_value(np.float16(1))
 
 
+def test_a_vector_of_narrow_floats_takes_no_other_float_format():
+    vectors = {"__half2": DType.FP16, "__nv_bfloat162": DType.BF16}
+    vectors |= {f"__nv_fp8x{count}_{name.lower()}": DType[name] for count in (2, 4) for name in ("E4M3", "E5M2")}
+    source = f"#include <cuda_fp8.h>\n__global__ void k({', '.join(f'{each}*' for each in vectors)}) {{}}"
+    for parameter, own in zip(nvkern.Kernel(source, "k")._prototype().parameters, vectors.values(), strict=True):
+        assert parameter.pack_address(256, own, True) == parameter.pack_address(256, DType.UINT8, True)
+        for other in {DType.FP16, DType.BF16, DType.E4M3, DType.E5M2, DType.FP32} - {own}:
+            with pytest.raises(ValueError, match=f"takes a pointer to {own}"):
+                parameter.pack_address(256, other, True)
+
+
+def test_a_reference_takes_an_array():
+    references, pointers = (
+        nvkern.Kernel(f"__global__ void k(float{mark} a, const int{mark} b) {{ (void)a, (void)b; }}", "k")._prototype()
+        for mark in "&*"
+    )
+    assert references.parameters == pointers.parameters
+
+
 @pytest.mark.usefixtures("own_cache", "no_headers")
 @pytest.mark.parametrize("header", ["cuda_bf16.h", "cuda_fp16.h", "cuda_fp8.h", "cuda/std/cstdint", "mine.h"])
 def test_without_the_headers_the_error_names_the_cure(header):
