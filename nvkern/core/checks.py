@@ -76,6 +76,11 @@ def integer(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise ValueError(f"{name} is {value!r}; expected an integer")
         value = operator.index(value)
+    return within(name, value, least, most)
+
+
+def within(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
+    """For `infer`, where an integer may be symbolic."""
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}; expected {least} to {most}")
     return value

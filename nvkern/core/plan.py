@@ -82,10 +82,11 @@ def named_plan(plans: Iterable[Plan], config: Mapping[str, Any]) -> Plan | None:
 
 @dataclass(frozen=True)
 class Option:
-    """A value that plans depend on. It may also be None. One that an op gains has its default in `Op.added`."""
+    """A value that plans depend on. One that an op gains has its default in `Op.added`."""
 
     type: type[bool | int | str]
     mirrors: str | None = None  # the scalar of which it only tells whether it is other than zero
+    is_optional: bool = False  # whether a flag may be None, as any other option may
 
 
 @dataclass(frozen=True)

@@ -120,8 +120,9 @@ def _decode_layout(name: str, value: Any) -> Layout:
     return View.of(alignment, shape, strides, DType(value["dtype"]), 0).layout
 
 
-def _decode_option(name: str, value: Any, kind: type) -> Any:
-    if value is not None and type(value) is not kind:
+def _decode_option(name: str, value: Any, option: plan.Option) -> Any:
+    kind = option.type
+    if type(value) is not kind and not (value is None and (kind is not bool or option.is_optional)):
         raise wrong(name, value, {bool: "true or false", int: "a whole number", str: "a string"}[kind])
     return value
 
@@ -155,7 +156,7 @@ def decode(value: Any) -> Call:
         op,
         tuple(_decode_layout(name, arrays[name]) if name in present else None for name in op.arrays),
         tuple(
-            _decode_option(name, options[name], option.type) if name in options else op.added[name]
+            _decode_option(name, options[name], option) if name in options else op.added[name]
             for name, option in op.options.items()
         ),
         tuple(_decode_layout(f"out[{position}]", each) for position, each in enumerate(out)) if out else None,

@@ -31,7 +31,7 @@ OPTIONS = {
     "k": Option(int),
     "group_size": Option(int),
     "scale_dtype": Option(str),
-    "has_order": Option(bool),
+    "has_order": Option(bool, is_optional=True),
 }
 
 T = TypeVar("T")

@@ -138,6 +138,7 @@ def test_a_file_reads_the_same_however_it_was_saved(edit, tmp_path):
         ('"uint8", "shape": [3', '"u8", "shape": [3', 'line 2: scale.dtype is "u8"'),
         ('"constant_b": false, ', "", 'line 1: options lacks the member "constant_b"'),
         ('"constant_b": false', '"constant_b": "no"', 'line 1: constant_b is "no"; expected true or false'),
+        ('"constant_b": false', '"constant_b": null', "line 1: constant_b is null; expected true or false"),
         ('"swizzle": 1', '"swizzle": true', "line 1: swizzle is true; expected a whole number"),
         ('"pdl": false', '"pdl": false, "pdl": true', 'line 1: the member "pdl" is repeated'),
         ('"pdl": false', '"pdl": "no"', 'line 1: pdl is "no"'),
@@ -146,7 +147,7 @@ def test_a_file_reads_the_same_however_it_was_saved(edit, tmp_path):
         ('"sms": 132', '"sms": 0', "line 1: gpu.sms is 0"),
         ('"options": {}', '"options": ' + "[" * 100_000, "line 2: "),  # the words depend on Python's version
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_fault_names_its_line(old, new, message, tmp_path):
     assert VERSION_1.count(old) == 1
@@ -156,7 +157,7 @@ def test_a_fault_names_its_line(old, new, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("op", "option", "value"),
-    [("moe_route", "scoring", "soft"), ("mhc_pre_big_fuse", "k", None), ("mhc_pre", "sinkhorn_repeat", 0)],
+    [("moe_route", "scoring", "soft"), ("mhc_pre_big_fuse", "k", 0), ("mhc_pre", "sinkhorn_repeat", 0)],
 )
 def test_an_option_that_no_call_could_have_is_refused(op, option, value):
     ((signature, _),) = samples.rehearse(op)

@@ -15,6 +15,7 @@ from nvkern.interop.view import Layout
 from nvkern.ops.mhc.mhc_checks import (
     DENSE,
     LOGITS,
+    MAX_SINKHORN_REPEAT,
     MIX_OUTPUTS,
     MIX_RULES,
     MIX_SCALARS,
@@ -124,7 +125,7 @@ def _check_sums(name: str, sums: Layout, shape: tuple[int, ...], splits: int) ->
 
 
 def _infer_big_fuse(a: Arguments) -> list[Layout]:
-    checks.integer("k", a.k, 1)
+    checks.within("k", a.k, 1)
     leading, hidden = check_residual("residual", a.residual)
     if len(a.dot_mix.shape) == len(leading) + 2 and a.dot_mix.shape[0] != a.num_splits:
         raise ValueError(
@@ -136,7 +137,7 @@ def _infer_big_fuse(a: Arguments) -> list[Layout]:
 
 
 def _infer(a: Arguments, leading: tuple[int, ...], hidden: int, splits: int = 1) -> list[Layout]:
-    sinkhorn_rounds(a.sinkhorn_repeat)
+    checks.within("sinkhorn_repeat", a.sinkhorn_repeat, 1, MAX_SINKHORN_REPEAT)
     _check_sums("dot_mix", a.dot_mix, (*leading, LOGITS), splits)
     require("mhc_scale", a.mhc_scale, DType.FP32, (3,))
     require("mhc_base", a.mhc_base, DType.FP32, (LOGITS,))

@@ -21,6 +21,7 @@ from nvkern.ops.mhc import mhc_one_pass
 from nvkern.ops.mhc.mhc_checks import (
     DENSE,
     LOGITS,
+    MAX_SINKHORN_REPEAT,
     MIX_OUTPUTS,
     MIX_RULES,
     MIX_SCALARS,
@@ -168,7 +169,7 @@ def _check_weights(a: Arguments, fn_name: str, hidden: int, logits: int, scales:
 
 
 def _infer_pre(a: Arguments) -> list[Layout]:
-    sinkhorn_rounds(a.sinkhorn_repeat)
+    checks.within("sinkhorn_repeat", a.sinkhorn_repeat, 1, MAX_SINKHORN_REPEAT)
     leading, hidden = check_residual("residual", a.residual)
     _check_weights(a, "fn", hidden, LOGITS, 3)
     if a.norm_weight is not None:
