@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nvkern.interop.general import is_jax
 from nvkern.weights.arrays import to_host
 
 
@@ -20,7 +21,8 @@ def checksum(arrays: Collection[Any]) -> int | None:
     total = 0
     for each in arrays:
         if each is not None:
-            total = zlib.crc32(to_host("the weight", each, None).reshape(-1).view(np.uint8).data, total)
+            values = np.asarray(each) if is_jax(each) else to_host("the weight", each, None)  # JAX's may span devices
+            total = zlib.crc32(values.reshape(-1).view(np.uint8).data, total)
     return total
 
 

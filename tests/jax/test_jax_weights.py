@@ -9,6 +9,7 @@ import pytest
 import nvkern
 from nvkern import PackedWeight
 from tests.support.op_calls import assert_same_bits, flat
+from tests.support.processes import python
 from tests.support.quantizing import BF16, normal
 
 X, STACK = normal((8, 256)), (normal((3, 256, 256), seed=1) / 16).astype(BF16)
@@ -33,6 +34,19 @@ def test_a_weight_goes_into_jit_and_comes_out(jax, platform):
         assert_same(jax.jit(nvkern.linear)(x, each), expected)
     assert_same(jax.jit(lambda x: nvkern.linear(x, weight))(x), expected)
     assert_same([traced.unpack(), jax.jit(PackedWeight.unpack)(weight)], [nvkern.quantize(STACK[0], "int4")] * 2)
+
+
+def test_a_weight_on_several_devices_is_pickled():
+    code = """
+import pickle, jax, numpy as np, nvkern, nvkern.jax
+jax.config.update("jax_num_cpu_devices", 2)
+plain = nvkern.quantize(jax.numpy.arange(2048.0).reshape(16, 128), "int4")
+everywhere = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.sharding.PartitionSpec())
+weight = pickle.loads(pickle.dumps(jax.device_put(nvkern.PackedWeight(*plain, "int4"), everywhere)))
+print(*map(np.array_equal, weight.unpack(), plain))
+"""
+    done = python("-c", code, JAX_PLATFORMS="cpu")
+    assert done.stdout == "True True\n", done.stderr
 
 
 def test_its_buffer_is_jaxs_own_and_is_never_copied(jax, platform):
