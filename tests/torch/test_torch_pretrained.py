@@ -7,6 +7,7 @@ import logging
 import pickle
 import re
 import sys
+import types
 import weakref
 
 import pytest
@@ -221,6 +222,17 @@ def test_a_new_head_does_not_excuse_a_missing_tensor(tmp_path, caplog, monkeypat
         from_pretrained(tmp_path, **options)
     assert "MISSING" in caplog.text
     assert "UNEXPECTED" not in caplog.text
+
+
+def test_a_dense_shape_that_transformers_lets_pass_is_refused(tmp_path, monkeypatch):
+    """As version 5.17 does under any quantizer. This one would broadcast."""
+    tensors, _ = export(tmp_path, tiny("llama"), "gptq")
+    write(tmp_path, tensors | {"model.norm.weight": torch.ones(1)})
+    set_parameter = transformers.core_model_loading.set_param_for_module
+    lax = types.SimpleNamespace(param_needs_quantization=lambda *_: True)
+    monkeypatch.setattr("transformers.core_model_loading.set_param_for_module", lambda *x: set_parameter(*x[:-1], lax))
+    with pytest.raises(ValueError, match=r"model\.norm\.weight has shape \(1,\); expected \(128,\)"):
+        from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("differs", [False, True])

@@ -7,7 +7,7 @@ on the meta device until the rest is loaded, and then packed layers take their m
 import itertools
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,11 @@ class Deferred:
                 found = " and ".join(sorted({*self.formats.values()})) or "dense"
                 raise ValueError(f"fp8_activations is True, but the layers are {found}; it needs an fp8_ format")
         self._plan_siblings(contents)
+        self._shapes = {name: each.shape for name, each in self._tensors()}
+
+    def _tensors(self) -> Iterable[tuple[str, torch.Tensor]]:
+        """Those that transformers loads."""
+        return ((name, each) for name, each in self.model.state_dict().items() if isinstance(each, torch.Tensor))
 
     def _plan_quantising(self, contents: Contents) -> None:
         model, options = self.model, self._options
@@ -159,6 +164,9 @@ class Deferred:
             more = f", nor are {len(missing) - 1} more" * (len(missing) > 1)
             cure = "; to leave it random, load the model with transformers and convert it" * (not self._source)
             raise ValueError(f"{min(missing)} is not in the checkpoint{more}{cure}")
+        for name, tensor in self._tensors():  # with a quantizer, transformers 5.17 takes any shape
+            if tensor.shape != (expected := self._shapes.get(name, tensor.shape)):
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {tuple(expected)}")
         # AWQ divides the results of some activations by `scales`. A tensor within a layer may be an adapter's.
         modules = dict(self.model.named_modules())
         packed = {name for each, _ in self._replacements for name in each.names}

@@ -45,7 +45,7 @@ def from_pretrained(
         raise ValueError(f"dtype is {dtype!r}; expected torch.bfloat16, torch.float16 or 'auto'")
     _check_arguments(format, group_size, fp8_activations, device, kwargs)
     hub = {key: kwargs.pop(key) for key in _HUB_ARGUMENTS if key in kwargs}
-    code = {key: kwargs.pop(key) for key in ("trust_remote_code", "code_revision") if key in kwargs}
+    code: dict[str, Any] = {key: kwargs.pop(key) for key in ("trust_remote_code", "code_revision") if key in kwargs}
     base = _base_of(os.fspath(name_or_folder), hub)
     config = _config(base, hub | code, kwargs)
     source = source_of(config.to_dict(), lambda file: {} if format else _settings_beside(base, hub, file))
