@@ -140,8 +140,16 @@ def test_packed_results_rewrite_only_their_own_section_and_plot(tmp_path, monkey
     report.main()
     after = page.read_text(encoding="utf-8")
     assert after != before and report.splice(after, "packed", "") == report.splice(before, "packed", "")
-    assert [path.name for path in tmp_path.glob("*.png")] == [tables.PACKED_PLOT]
+    assert [path.name for path in tmp_path.glob("*.png")] == ["packed.png"] and "(packed.png)" in after
     assert [row[3] for row in goals.rows(Results(records))] == ["1.200"] * 17 + ["0.909"] * 2
+
+
+@pytest.mark.parametrize("section", plot.BY_SECTION)
+def test_every_line_of_a_plot_has_points(section):
+    rows = [each for panel in plot.BY_SECTION[section].values() for each in panel]
+    results = Results([machine(), *every_line({selection.case for each in rows for selection in each.selections})])
+    assert section in dict(tables.sections(results)) and all(plot.BY_SECTION[section].values())
+    assert all(plot.points(results, each) for each in rows)
 
 
 def test_the_experts_goals_are_pooled_and_spare_a_shape_at_the_floor():

@@ -1,4 +1,4 @@
-"""The speed-up at each drawn shape, against M."""
+"""The speed-up at each shape, against M."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,6 +23,15 @@ PACKED_PANELS = {
     "FP8 weights and activations": comparisons.FP8_ACTIVATIONS,
     "sm_80's code paths, against Marlin": [comparisons.PORTABLE_INT4],
 }
+MOE_PANELS = {
+    "4-bit experts": [each for each in comparisons.MOE_FORMATS if each.title.endswith("4")],
+    "FP8 experts": [each for each in comparisons.MOE_FORMATS if "fp8" in each.title],
+    "bf16 experts": [each for each in comparisons.MOE_FORMATS if "bf16" in each.title],
+    "sm_80's code paths, against Marlin": [comparisons.PORTABLE_MOE],
+}
+MHC_PANELS = {each.title.replace("`", ""): [each] for each in comparisons.MHC_FUSE}
+MHC_PANELS["With their projections"] = comparisons.MHC_PROJECT
+BY_SECTION = {"packed": PACKED_PANELS, "moe": MOE_PANELS, "mhc": MHC_PANELS}  # each is drawn beside the page
 
 
 def points(results: Results, comparison: Comparison) -> list[tuple[int, float]]:

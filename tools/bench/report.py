@@ -52,12 +52,13 @@ def main() -> None:
             raise ValueError("no line has a time and a card; pass the results of tools.bench.measure")
         page = args.page.read_text(encoding="utf-8") if args.page.exists() else "# Performance\n"
         for name, text in sections.items():
+            if name in plot.BY_SECTION:
+                plot.draw(results, plot.BY_SECTION[name], args.page.with_name(f"{name}.png"))
+                text += f"\n\n![The speed-up at each shape]({name}.png)"
             page = splice(page, name, text)
         args.page.write_text(page, encoding="utf-8")
         if "draw" in sections:
             plot.draw(results, plot.PANELS, args.plot)
-        if "packed" in sections:
-            plot.draw(results, plot.PACKED_PANELS, args.page.with_name(tables.PACKED_PLOT))
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(tables.markdown(goals.HEADER, goals.rows(results)))

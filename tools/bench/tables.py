@@ -10,7 +10,6 @@ from tools.bench.contenders import LABELS
 from tools.bench.results import Results
 from tools.bench.workers import Record
 
-PACKED_PLOT = "packed.png"  # beside the page
 # The sections on drawn shapes: their cases, the rows by token count, and those of nvkern against itself.
 DRAWS = {
     "draw": (comparisons.DRAWN, comparisons.HEADLINE, comparisons.OWN),
@@ -143,7 +142,6 @@ def sections(results: Results) -> Iterator[tuple[str, str]]:
             f"{_origin(machines, with_floor=False)} The seed is {machines[-1]['seed']}.",
             by_tokens(results, [*comparisons.PACKED, *comparisons.FUSED], PACKED_RANGES),
             _refusals(results, comparisons.PACKED_CASES),
-            f"![The speed-up at each shape]({PACKED_PLOT})",
         ]
         yield "packed", "\n\n".join(filter(None, parts))
     if machines := results.machines(comparisons.MOE_CASES):
