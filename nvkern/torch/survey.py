@@ -1,6 +1,7 @@
 """Which of a model's modules packed layers can replace, and why the others must stay."""
 
 import collections
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -107,6 +108,8 @@ def obstacle(
         return "it has hooks, which would be lost"
     if any(type(model.get_submodule(name.rpartition(".")[0])) is torch.nn.TransformerEncoderLayer for name in names):
         return "nn.TransformerEncoderLayer reads its weight directly"
+    if any(_is_rescaled(model, name) for name in names):
+        return "RWKV rescales its weight in place, unless the config has rescale_every=0"
     for weight in (getattr(module, name) for name in ("weight", *Experts._NAMES) if hasattr(module, name)):
         if type(weight) is not torch.nn.Parameter or weight.dtype not in FLOAT_TYPES:
             return (
@@ -126,6 +129,12 @@ def obstacle(
     if isinstance(layer, Linear) and layer.out_features % STRIP_ROWS:
         return f"out_features is {layer.out_features}; use a multiple of {STRIP_ROWS}"
     return None
+
+
+def _is_rescaled(model: torch.nn.Module, name: str) -> bool:
+    found = re.fullmatch(r"(?:(.*)\.)?blocks\.\d+\.(?:attention\.output|feed_forward\.value)", name)
+    config = found and getattr(model.get_submodule(found[1] or ""), "config", None)
+    return getattr(config, "rescale_every", 0) > 0
 
 
 def blank_for(source: torch.nn.Module, options: Mapping[str, Any]) -> PackedLayer:

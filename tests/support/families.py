@@ -175,7 +175,7 @@ def main():
     for family in sys.argv[1:] or FAMILIES:
         try:
             dense = tiny(family)
-            errors(dense, dense, prompt())
+            errors(*[copy.deepcopy(dense)] * 2, prompt())  # a model may write to its weights when it first runs
         except Exception as error:
             outcome, details = "not built", f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
         else:

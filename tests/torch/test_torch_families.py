@@ -70,6 +70,15 @@ def test_the_report_has_the_bytes_and_what_was_left(family, sizes, line, caplog)
     assert line in message
 
 
+@pytest.mark.parametrize("every", [0, 1])
+def test_layers_that_a_model_rescales_at_its_first_call_stay(every):
+    converted = convert(tiny("rwkv", rescale_every=every))
+    block = converted.rwkv.blocks[1]
+    assert {type(block.attention.output), type(block.feed_forward.value)} == {nn.Linear if every else Linear}
+    assert type(block.attention.key) is Linear
+    assert_like_twin(converted, twin_of(converted, tiny("rwkv", rescale_every=every)))
+
+
 def test_a_router_stays_dense_beside_converted_experts():
     model = tiny("qwen3_moe", num_local_experts=16)
     block = model.model.layers[0].mlp

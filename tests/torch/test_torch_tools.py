@@ -296,6 +296,16 @@ def test_weights_come_back_when_accelerates_hooks_are_removed(preloaded):
     assert torch.equal(model(x), expected)
 
 
+def test_an_offloaded_model_is_saved_only_once_its_weights_are_back(tmp_path):
+    model, _ = pair("llama")
+    expected = model(prompt()).logits
+    with pytest.raises(RuntimeError, match=r"weight of nvkern's layer has no values .*remove_hook_from_submodules"):
+        accelerate.cpu_offload(model).save_pretrained(tmp_path)
+    accelerate.hooks.remove_hook_from_submodules(model)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(nvkern.torch.from_pretrained(tmp_path)(prompt()).logits, expected)
+
+
 def test_offloaded_dense_weights_are_refused_by_name():
     dense = nn.Sequential(nn.Linear(64, 32)).bfloat16()
     with pytest.raises(RuntimeError, match=r"lack '0\.weight_scale', which nvkern's layer needs"):

@@ -20,6 +20,11 @@ def saved(model: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
         """Each layer's copy goes to the host at once, so that the GPU never holds the model twice."""
         for name, bias_name in layer._NAMES.items():
             packed = layer._parameters[name]
+            if not packed.has_values:
+                raise RuntimeError(
+                    f"{prefix}{name} of nvkern's layer has no values to save; load them, or if accelerate has "
+                    "offloaded them, call accelerate.hooks.remove_hook_from_submodules(model) first"
+                )
             entries = {end: state.pop(key).cpu() for end in ("", *SUFFIXES) if (key := prefix + name + end) in state}
             weight = plain_of(entries, packed.format, packed.group_size)
             if cut := getattr(layer, "_cuts", {}).get(name):
