@@ -14,6 +14,7 @@ from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.model_loader.reload.direct import direct_reload_enabled
 from vllm.model_executor.model_loader.reload.layerwise import LAYERWISE_INFO
 from vllm.model_executor.model_loader.utils import get_model_architecture
+from vllm.model_executor.models.transformers.fusers.glu import ActAndMulQuant
 from vllm.platforms import current_platform
 
 from nvkern.runtime.device import describe_gpu
@@ -69,8 +70,8 @@ class Startup:
         # A model may have made layers that it then dropped.
         layers = [layer for layer in self._taken if hasattr(layer.quant_method, "weight")]
         for module in list(LAYERWISE_INFO) if self._fuses else ():  # it has every module of every loaded model
-            if f"{type(module).__module__}.{type(module).__name__}" in _GATED_MLPS and module.gate_up_proj in layers:
-                _fuse_activation(module)
+            if (name := _activation_in(module)) and module.gate_up_proj in layers:
+                _fuse_activation(module, name)
         _report([layer.quant_method for layer in layers], self._left)
         if layers and current_platform.is_cuda():
             calls = {call: counts for layer in layers for call, counts in layer.quant_method.calls(layer).items()}
@@ -101,11 +102,26 @@ def _refusal(config: Any, quant_config: Any) -> str | None:
     return None
 
 
-def _fuse_activation(mlp: Any) -> None:
-    method, kind = mlp.gate_up_proj.quant_method, type(mlp.act_fn)
-    is_geglu = kind is GeluAndMul and mlp.act_fn.approximate == "tanh"
-    if (kind is SiluAndMul or is_geglu) and method.weight.n % (2 * STRIP_ROWS) == 0:
-        method.activation, mlp.act_fn = "geglu" if is_geglu else "swiglu", torch.nn.Identity()
+def _activation_in(module: Any) -> str | None:
+    """The name of the child that alone takes the result of `gate_up_proj`, if the module is a gated MLP."""
+    if f"{type(module).__module__}.{type(module).__name__}" in _GATED_MLPS:
+        return "act_fn"
+    # vLLM puts this into each MLP of transformers' that it has rewritten so, as Llama's and Qwen2's.
+    return next((name for name, child in module.named_children() if type(child) is ActAndMulQuant), None)
+
+
+class _Activated(torch.nn.Module):
+    def forward(self, x: torch.Tensor, next_layer: Any = None) -> torch.Tensor:
+        return x
+
+
+def _fuse_activation(mlp: Any, name: str) -> None:
+    method, child = mlp.gate_up_proj.quant_method, getattr(mlp, name)
+    act = child.act if type(child) is ActAndMulQuant else child
+    is_geglu = type(act) is GeluAndMul and act.approximate == "tanh"
+    if (type(act) is SiluAndMul or is_geglu) and method.weight.n % (2 * STRIP_ROWS) == 0:
+        method.activation = "geglu" if is_geglu else "swiglu"
+        setattr(mlp, name, _Activated())
 
 
 def _report(methods: Iterable[Any], left: dict[str, str]) -> None:

@@ -16,7 +16,7 @@ from tools.bench import vllm_process
 
 _SCRATCH = tempfile.TemporaryDirectory()
 os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CONFIGURE_LOGGING="0")
-vllm_process.prepare(Path(_SCRATCH.name), TransformersForCausalLM="transformers", **ARCHITECTURES)
+vllm_process.prepare(Path(_SCRATCH.name), "TransformersForCausalLM", "TransformersMoEForCausalLM", *ARCHITECTURES)
 
 from vllm import distributed  # noqa: E402
 from vllm.config import set_current_vllm_config  # noqa: E402

@@ -21,7 +21,7 @@ SETTINGS |= {"compilation_config": {"max_cudagraph_capture_size": 16}}
 
 def main(folder):
     config = json.loads((folder / "config.json").read_text())
-    vllm_process.prepare(folder / "scratch", **{config["architectures"][0]: config["model_type"]})
+    vllm_process.prepare(folder / "scratch", *config["architectures"])
     from vllm import LLM, SamplingParams
 
     llm = LLM(str(folder), **SETTINGS)

@@ -13,14 +13,16 @@ from tools.bench.engine_cases import Case
 
 
 @pytest.mark.parametrize("format", engine_cases.FORMATS)
-def test_a_random_model_runs_on_nvkern_with_every_code(format, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "mlp"), [("llama", {"gate_up_proj", "down_proj"}), ("qwen3", {"routed_experts"})])
+def test_a_random_model_runs_on_nvkern_with_every_code(name, mlp, format, tmp_path, monkeypatch):
     def check(model, checkpoint, config):
-        assert twins.taken(model) == {"qkv_proj", "o_proj", "routed_experts"}
+        assert twins.taken(model) == {"qkv_proj", "o_proj", *mlp}
         assert len(next(model.model.layers[0].self_attn.o_proj.parameters()).unique()) > 250
 
-    small = {"num_hidden_layers": 1, "hidden_size": 128, "num_experts": 8, "vocab_size": 128}
-    monkeypatch.setitem(engine_cases.MODELS, "qwen3", engine_cases.MODELS["qwen3"] | small)
-    Case("qwen3", format, "nvkern").write_config(tmp_path)
+    small = {"num_hidden_layers": 1, "hidden_size": 128, "head_dim": 128, "vocab_size": 128}
+    small |= {"num_experts": 8} if name == "qwen3" else {"intermediate_size": 128}
+    monkeypatch.setitem(engine_cases.MODELS, name, engine_cases.MODELS[name] | small)
+    Case(name, format, "nvkern").write_config(tmp_path)
     engine_cases.fill_integer_weights()
     host.on_each_rank(check, SimpleNamespace(folder=tmp_path), load_format="dummy", dtype="bfloat16")
 

@@ -48,25 +48,27 @@ def test_each_rank_may_have_whole_experts(model, format, tmp_path):
     host.on_each_rank(check, Checkpoint(tmp_path, model, format), ranks=2, enable_expert_parallel=True)
 
 
-@pytest.mark.parametrize(("model", "activation"), [("llama", "swiglu"), ("gemma2", "geglu")])
-def test_an_mlps_activation_runs_inside_its_first_product(model, activation, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "code", "built_as", "activation"),
+    [
+        ("llama", "auto", "TransformersForCausalLM", "swiglu"),
+        ("gemma2", "auto", "Gemma2ForCausalLM", "geglu"),
+        ("gemma2", "transformers", "TransformersForCausalLM", "geglu"),
+    ],
+)
+def test_an_mlps_activation_runs_inside_its_first_product(model, code, built_as, activation, tmp_path):
     def check(model, checkpoint, config):
+        assert type(model).__name__ == built_as
         assert [layer.mlp.gate_up_proj.quant_method.activation for layer in model.model.layers] == [activation] * 2
         twins.check(model, checkpoint, config)
 
-    host.on_each_rank(check, Checkpoint(tmp_path, model, "fp8 tensor"), ranks=2)
+    host.on_each_rank(check, Checkpoint(tmp_path, model, "fp8 tensor"), ranks=2, model_impl=code)
 
 
-def test_a_model_that_vllm_builds_from_transformers_code(tmp_path):
-    """That is how it runs Qwen2 and Phi-3."""
-
-    def check(model, checkpoint, config):
-        assert twins.taken(model) == LINEAR
-        x = torch.randn(1, 3, HIDDEN, generator=torch.Generator().manual_seed(0)).to(checkpoint.dtype)
-        got, want = model.model.layers[1].mlp(x), twins.mlp(checkpoint.twin, "model.layers.1.mlp", x.double())
-        assert (got - want).abs().max() <= twins.rounding(checkpoint) * want.abs().max()
-
-    host.on_each_rank(check, Checkpoint(tmp_path, "llama", "awq"), ranks=2, model_impl="transformers")
+def test_experts_of_a_model_that_vllm_builds_from_transformers_code(tmp_path):
+    """That is how it runs OLMoE and Qwen2-MoE."""
+    checkpoint = Checkpoint(tmp_path, "qwen3_moe", "awq")
+    host.on_each_rank(runs(LINEAR | EXPERTS), checkpoint, ranks=2, model_impl="transformers")
 
 
 def test_latent_attention_gets_its_weights_and_shared_experts_run(tmp_path):

@@ -14,7 +14,7 @@ HIDDEN, HEADS, HEAD, INNER, EXPERTS, VOCABULARY = 256, 2, 128, 256, 4, 128
 _SHARED = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY, "num_hidden_layers": 2}
 _SHARED |= {"num_attention_heads": HEADS, "num_key_value_heads": HEADS, "head_dim": HEAD}
 _SHARED |= {"tie_word_embeddings": False, "bos_token_id": 0, "eos_token_id": 0}
-# By `model_type`, which is also the name of vLLM's module.
+# By `model_type`. vLLM builds Llama from transformers' code, and has its own for the others.
 MODELS = {
     "llama": {"architectures": ["LlamaForCausalLM"], "attention_bias": True, "mlp_bias": True},
     # Its first layer is dense.
@@ -29,7 +29,7 @@ MODELS = {
     | {"n_routed_experts": EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2, "moe_intermediate_size": INNER}
     | {"q_lora_rank": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
 }
-ARCHITECTURES = {config["architectures"][0]: name for name, config in MODELS.items()}
+ARCHITECTURES = [config["architectures"][0] for config in MODELS.values()]
 _DENSE = ["lm_head", "model.layers.1.mlp.gate"]
 
 

@@ -19,6 +19,11 @@ def taken(model):
     return {name.rpartition(".")[2] for name, method in methods.items() if isinstance(method, Method)}
 
 
+def _result(layer, x):
+    """Those of a model from transformers' code return no bias beside it."""
+    return result[0] if isinstance(result := layer(x), tuple) else result
+
+
 def _product(twin, name, x):
     return linear(x, twin[f"{name}.weight"], twin.get(f"{name}.bias"))
 
@@ -43,7 +48,7 @@ def _block(checkpoint, name, block, x):
     if checkpoint.model == "gpt_oss":
         logits, results = block.router(x), [_gpt_oss_expert(twin, f"{name}.experts", exact, e) for e in range(EXPERTS)]
     else:
-        logits, results = block.gate(x)[0], [mlp(twin, f"{name}.experts.{e}", exact) for e in range(EXPERTS)]
+        logits, results = _result(block.gate, x), [mlp(twin, f"{name}.experts.{e}", exact) for e in range(EXPERTS)]
     weights, ids = logits.double().softmax(-1).topk(2)
     chosen = torch.stack(results, 1).take_along_dim(ids[..., None], 1)
     if checkpoint.model == "deepseek_v2":
@@ -59,8 +64,8 @@ def _attention(checkpoint, name, attention, x):
         yield attention.fused_qkv_a_proj(x)[0], torch.cat(parts, 1)
     else:
         parts = [_product(twin, f"{name}.{each}_proj", x.double()).chunk(ranks, 1)[rank] for each in "qkv"]
-        yield attention.qkv_proj(x)[0], torch.cat(parts, 1)
-    yield attention.o_proj(x.chunk(ranks, 1)[rank])[0], _product(twin, f"{name}.o_proj", x.double())
+        yield _result(attention.qkv_proj, x), torch.cat(parts, 1)
+    yield _result(attention.o_proj, x.chunk(ranks, 1)[rank]), _product(twin, f"{name}.o_proj", x.double())
 
 
 def errors(model, checkpoint, config, tokens=5):
@@ -69,7 +74,8 @@ def errors(model, checkpoint, config, tokens=5):
     pairs = []
     with set_forward_context(None, config, num_tokens=tokens):
         for index, layer in enumerate(model.model.layers):
-            pairs.append((layer.mlp(x.clone()), _block(checkpoint, f"model.layers.{index}.mlp", layer.mlp, x)))
+            got = layer.mlp(x[None].clone())[0] if "Transformers" in type(model).__name__ else layer.mlp(x.clone())
+            pairs.append((got, _block(checkpoint, f"model.layers.{index}.mlp", layer.mlp, x)))
             if checkpoint.model != "gpt_oss":
                 pairs += _attention(checkpoint, f"model.layers.{index}.self_attn", layer.self_attn, x)
     assert [(got.shape, got.dtype) for got, _ in pairs] == [(want.shape, x.dtype) for _, want in pairs]

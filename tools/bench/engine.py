@@ -165,9 +165,7 @@ def main() -> None:
     args.logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["VLLM_DISABLE_COMPILE_CACHE"] = "1"  # no later run could use it
-        vllm_process.prepare(
-            Path(scratch), **{each["architectures"][0]: each["model_type"] for each in MODELS.values()}
-        )
+        vllm_process.prepare(Path(scratch), *(each["architectures"][0] for each in MODELS.values()))
         for name in "entrypoints.llm", "v1.worker.gpu_worker", "v1.worker.gpu.model_runner":
             importlib.import_module(f"vllm.{name}")
         fill_integer_weights()

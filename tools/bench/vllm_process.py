@@ -38,8 +38,8 @@ ENGINE_SETTINGS: dict[str, Any] = {
 }
 
 
-def prepare(scratch: Path, **architectures: str) -> None:
-    """Call it before vLLM is imported. `architectures` gives the module of each of vLLM's models that will be used."""
+def prepare(scratch: Path, *architectures: str) -> None:
+    """Call it before vLLM is imported. `architectures` are those of the models that will be used."""
     os.environ.update(_ENVIRONMENT, VLLM_CACHE_ROOT=str(scratch / "vllm"))
     sys.modules.update({name: MagicMock() for name in _STAND_INS})
     _publish_entry_points(scratch / "metadata")
@@ -48,9 +48,9 @@ def prepare(scratch: Path, **architectures: str) -> None:
         module.split_module = functools.partial(_without_tuple_return, module.split_module)
     importlib.import_module("vllm.plugins").load_general_plugins()
     # vLLM would otherwise inspect each class in a new process.
-    for name, path in architectures.items():
-        model = getattr(importlib.import_module(f"vllm.model_executor.models.{path}"), name)
-        importlib.import_module("vllm").ModelRegistry.register_model(name, model)
+    registry = importlib.import_module("vllm").ModelRegistry
+    for name in architectures:
+        registry.register_model(name, registry.models[name].load_model_cls())
 
 
 def _without_tuple_return(split: Any, *arguments: Any, tuple_return: bool = False, **options: Any) -> Any:
