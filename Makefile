@@ -18,16 +18,22 @@ endif
 
 INSTALL_run := '.[$(EXTRAS)safetensors]' $(CUPY)
 INSTALL_test := '.[$(EXTRAS)test]' $(CUPY) $(JAX)
+INSTALL_newest := '.[$(EXTRAS)transformers]' accelerate compressed-tensors peft pytest pytest-xdist torchao
 INSTALL_lint := '.[lint]'
 INSTALL_bench := '.[$(EXTRAS)bench]' $(CUPY)
 
-.PHONY: run test test-vllm variants sanitize lint bench
+.PHONY: run test test-newest test-vllm variants sanitize lint bench
 
 run: .venv-run/installed$(CUDA)
 	.venv-run/bin/python examples/ffn_block.py $(ARGS)
 
 test: .venv-test/installed$(CUDA)
 	.venv-test/bin/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# `make test` pins torch. This takes the one that a new install gets, which is several GB.
+test-newest: .venv-newest/installed$(CUDA)
+	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --upgrade torch transformers
+	.venv-newest/bin/python -m pytest -q -n auto --maxprocesses 8 tests/torch tests/compat $(ARGS)
 
 test-vllm: .venv-test/vllm/ready
 	PYTHONPATH=$(CURDIR)/.venv-test/vllm .venv-test/bin/python -m pytest -q tests/vllm $(ARGS)

@@ -10,8 +10,10 @@ from nvkern.weights.description import Description
 FEWEST_TOKENS, FEWEST_TOKENS_AN_EXPERT = 64, 32
 
 
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    return torch.compiler._is_exporting_flag  # torch 2.11's own function says yes under torch.compile too
+    """It is called and not traced, since torch 2.11's tracer says yes under torch.compile too."""
+    return torch.compiler.is_exporting()
 
 
 def may_round(weight: Description) -> bool:

@@ -12,6 +12,7 @@ import nvkern.torch
 from nvkern.core.formats import DType
 from nvkern.interop.torch_adapter import ADAPTER
 from nvkern.interop.view import Layout
+from tests.support.torchscript import jit
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -28,7 +29,7 @@ def test_every_write_raises_the_version(x):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), lambda f, x: torch.jit.trace(f, x, check_trace=False)])
+@pytest.mark.parametrize("trace", [lambda f, x: make_fx(f)(x), lambda f, x: jit("trace")(f, x, check_trace=False)])
 def test_a_trace_sees_a_call_that_was_made_before(x, trace):
     weight, seen = x.clone(), []
 

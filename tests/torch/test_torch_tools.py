@@ -22,6 +22,7 @@ import nvkern
 from nvkern import ScalingType, SwizzleType
 from nvkern.torch import Linear, PackedTensor, convert
 from tests.support.families import assert_like_twin, prompt, tiny, twin_of
+from tests.support.torchscript import jit
 
 NAMED = r"nvkern\.torch\.Linear|nvkern's layer"
 MX, SWIZZLED = ScalingType.BlockWise1x32, SwizzleType.SWIZZLE_32_4_4
@@ -86,7 +87,7 @@ def test_products_with_a_weight_dequantise_it(mode):
         lambda layer: nn.utils.parameters_to_vector(layer.parameters()),
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
         lambda layer: parametrizations.weight_norm(layer)(rows()),
-        lambda layer: torch.jit.script(nn.Sequential(layer)),
+        lambda layer: jit("script")(nn.Sequential(layer)),
         lambda layer: get_model_state_dict(nn.Sequential(layer)),
         lambda layer: torch.func.functional_call(layer, {"weight": torch.zeros(128, 64)}, rows()),
     ],
@@ -144,7 +145,7 @@ def test_functional_call_takes_another_models_parameters():
     [
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,)).run_decompositions().module(),
-        lambda model, x: torch.jit.trace(lambda x: model(x), (x,)),
+        lambda model, x: jit("trace")(lambda x: model(x), (x,)),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: make_fx(model)(x),
     ],
@@ -377,7 +378,7 @@ def test_the_products_count_two_flops_for_each_term():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)], ids=["jit", "make_fx"])
+@pytest.mark.parametrize("trace", [lambda f, x: jit("trace")(f, x), lambda f, x: make_fx(f)(x)], ids=["jit", "make_fx"])
 @torch.no_grad()
 def test_traced_ops_and_hyper_connections_follow_their_input(trace):
     mixer, weight = convert(tiny("deepseek_v4")).model.layers[0].attn_hc.requires_grad_(False), rows(32)
