@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from nvkern.core.formats import DType
 from nvkern.interop.adapter import NO_BACKWARD, Adapter, Allocator, Guard
@@ -32,7 +33,7 @@ class TorchAdapter(Adapter):
     note_writes = staticmethod(torch._C._increment_version)  # it skips inference tensors, which have no version
 
     def is_watched(self) -> Any:  # type: ignore[override]
-        return torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        return torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0
 
     def read(self, array: torch.Tensor) -> tuple[int, Hashable]:
         address = array.data_ptr()
@@ -59,6 +60,8 @@ class TorchAdapter(Adapter):
             raise ValueError(f"has dtype {array.dtype}, which nvkern does not take")
         if array.is_neg():
             raise ValueError("has the negative bit, so its memory holds the opposite values; pass its .resolve_neg()")
+        if forward_ad.unpack_dual(array).tangent is not None:
+            raise ValueError("has a tangent, but nvkern has no forward-mode derivative; pass its primal")
         if array.numel() and not array.data_ptr():
             raise ValueError("has no memory of its own; use a plain, strided tensor")
         device = array.device.index if array.is_cuda else HOST

@@ -150,6 +150,10 @@ class _Differentiable(torch.autograd.Function):
         return layer._run(*arrays)
 
     @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise ValueError("an input has a tangent, but nvkern has no forward-mode derivative; pass its primal")
+
+    @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple:
         layer, wanted = ctx.layer, ctx.needs_input_grad[1:]

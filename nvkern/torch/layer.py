@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NoReturn, Self
 
 import torch
-from torch.autograd import forward_ad
 
 from nvkern.core import checks
 from nvkern.migrations import TORCH_LAYER
@@ -262,14 +261,8 @@ def half(x: torch.Tensor, layer: str) -> torch.Tensor:
     return x
 
 
-def _has_tangent(tensor: torch.Tensor | None) -> bool:
-    return type(tensor) is torch.Tensor and forward_ad.unpack_dual(tensor).tangent is not None
-
-
 def wants_gradient(*tensors: torch.Tensor | None) -> bool:
     """An exported program is for inference, and torch.func's transforms are left for the op to refuse by name."""
     if not torch.is_grad_enabled() or is_exporting() or torch._C._are_functorch_transforms_active():
         return False
-    if forward_ad._current_level >= 0 and any(map(_has_tangent, tensors)):
-        raise RuntimeError("nvkern's layers have no forward-mode derivative; use a backward pass")
     return any(each is not None and each.requires_grad for each in tensors)

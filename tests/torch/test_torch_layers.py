@@ -130,12 +130,19 @@ def test_experts_add_a_parametrised_bias():
     assert torch.equal(layer(*inputs), nvkern.moe(*inputs, *stacks, down_bias=bias.tanh()))
 
 
-def test_a_forward_mode_derivative_is_refused():
-    layer, x = Linear.from_packed(packed("cpu", "int4", N, K)), half("cpu", 3, K)
-    with forward_ad.dual_level():
-        assert layer(x).shape == (3, N)
-        with pytest.raises(RuntimeError, match="nvkern's layers have no forward-mode derivative"):
-            layer(forward_ad.make_dual(x, x))
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+@pytest.mark.parametrize("wants_gradient", [False, True])
+def test_a_forward_mode_derivative_is_refused(device, mode, wants_gradient):
+    weight, x = packed(device, "int4", N, K), half(device, 3, K).requires_grad_(wants_gradient)
+    experts = Experts.from_packed(packed(device, "int4", 2, 64, K), packed(device, "int4", 2, K, 32))
+    routed = nvkern.moe_route(half(device, 3, 2), 1)
+    for function in Linear.from_packed(weight), lambda x: nvkern.linear(x, weight), lambda x: experts(x, *routed):
+        with mode():
+            expected = [function(x) for _ in range(3)][-1]
+            with forward_ad.dual_level():
+                assert torch.equal(function(x), expected)
+                with pytest.raises(ValueError, match="has a tangent, but nvkern has no forward-mode derivative"):
+                    function(forward_ad.make_dual(x, x.detach()))
 
 
 @pytest.mark.parametrize(
