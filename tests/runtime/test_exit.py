@@ -15,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 PRELUDE = """
 import atexit, os, signal, sys, threading
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 inside = threading.Event()
 
 def compile(*names):
