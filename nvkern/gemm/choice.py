@@ -33,11 +33,9 @@ class Candidate(NamedTuple):
     def plan(self, p: Product, gpu: Gpu) -> Plan:
         if isinstance(self.main, Small):
             return self.main.plan(p, gpu)
-        return (
-            sm90.plan(p, gpu, self.main, self.tail)
-            if isinstance(self.main, Tiling)
-            else self.main.plan(p, gpu, self.tail)
-        )
+        if isinstance(self.main, Tiling):
+            return sm90.plan(p, gpu, self.main, self.tail)
+        return self.main.plan(p, gpu, self.tail)
 
 
 def choose(p: Product, gpu: Gpu) -> Iterable[Plan]:

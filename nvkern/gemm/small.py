@@ -17,6 +17,7 @@ from nvkern.runtime.sources import Variant, template, variant
 MOST_TOKENS = 256
 _LEAST_PAIR_K_TILES = 28  # with fewer, the exchange of sums costs more than the second block saves
 _BLOCK_ROUNDS = 1.5  # what a block's start and end take, in its K tiles
+_FEW_WARPS = (4, 3, 5, 8)  # a block's, where blocks take several waves. The first is the usual, and wins a tie
 
 
 class Registers(NamedTuple):
@@ -185,7 +186,7 @@ def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
             """A last wave that is part empty is no quicker, since its warps are too few to decode at full speed."""
             return ceil_div(blocks, gpu.sms * (warps_per_sm // warps)) * (ceil_div(own_k_tiles, warps) + _BLOCK_ROUNDS)
 
-        few = min((4, 3, 5, 8), key=rounds) if is_4_bit else 4
+        few = min(_FEW_WARPS, key=rounds) if is_4_bit else _FEW_WARPS[0]
         return Small(filling_warps(blocks, warps_per_sm, own_k_tiles, gpu, few), splits, 0, strips)
 
     # A second strip only saves reading tokens, which beside 8-bit weights is not worth a split.

@@ -94,10 +94,7 @@ def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:
     A meta tensor gets the result's shape.
     """
     is_watched = not torch.compiler.is_dynamo_compiling() and (
-        type(x := arrays[0]) is not torch.Tensor
-        or x.is_meta
-        or _is_jit_tracing()
-        or (_dispatch_modes() and _is_mode_watching())
+        type(x := arrays[0]) is not torch.Tensor or x.is_meta or _is_jit_tracing()
     )
     if not is_watched:
         return dispatch.call(op, arrays, options, scalars)

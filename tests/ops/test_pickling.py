@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import zlib
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from nvkern.core.formats import DType
 from nvkern.interop.general import Buffer
 from nvkern.interop.view import HOST, Layout
 from nvkern.torch import Linear, convert
+from nvkern.weights.checksums import checksum
+from tests.support.fake_driver import Array, FakeBackend, GuardedArray, Producer
 from tests.support.gemm_cases import BF16, random_case
 from tests.support.processes import python
 
@@ -120,6 +123,13 @@ def test_a_wrong_byte_anywhere_in_a_pickled_weight_is_refused(kind, device):
                 object.__new__(type(holder)).__setstate__(state)
             stored[index] ^= 1
     object.__new__(type(holder)).__setstate__(state)
+
+
+@pytest.mark.parametrize("kind", [Array, GuardedArray, Producer])
+def test_a_checksum_reads_a_gpus_arrays_as_it_does_the_hosts(fake, kind):
+    arrays = [np.arange(96, dtype=np.uint8).reshape(3, 32), np.float32([1.5, -2])]
+    expected = zlib.crc32(b"".join(each.tobytes() for each in arrays))
+    assert checksum([FakeBackend(kind).put(each) for each in arrays]) == checksum(arrays) == expected
 
 
 @pytest.mark.filterwarnings("ignore:Couldn't retrieve source code")

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nvkern.ops.mhc.mhc_checks import LOGITS, STREAMS, VECTOR, epsilon, mix_scalars, sinkhorn_rounds
-from nvkern.ops.mhc.mhc_post import POST
-from nvkern.ops.mhc.mhc_project import HEAD, PRE
-from nvkern.torch.custom_ops import layer_call
+from nvkern.ops.mhc.mhc_checks import LOGITS, STREAMS, VECTOR
+from nvkern.ops.mhc.mhc_post import mhc_post
+from nvkern.ops.mhc.mhc_project import hc_head, mhc_pre
 from nvkern.torch.fusion import reading
 from nvkern.torch.fusion.fused import (
     Fused,
@@ -20,7 +19,6 @@ from nvkern.torch.fusion.fused import (
 )
 
 _TRIAL_WIDTH = 64
-_UNUSED_EPSILON = 1e-5  # of the norm that `mhc_pre` may end with
 # What transformers' releases pass to the attention. Either way it gets the layer's keywords, but for `input_ids`.
 _ATTENTION_ARGUMENTS = (
     "{}, **kwargs",
@@ -48,10 +46,9 @@ class HyperConnection(Fused):
         tensors = self.fn, self.scale, self.base
         if not (_suits(self, hidden_streams, *tensors) and may_skip(self, self._fusion.children)):
             return super().forward(hidden_streams)
-        rms_eps = getattr(self.input_norm, self._fusion.epsilon)
-        scalars = *mix_scalars(rms_eps, self.hc_eps, self.hc_eps, 2.0), _UNUSED_EPSILON
-        arrays = hidden_streams, *(each.float() for each in tensors), None
-        post, comb, collapsed = layer_call(PRE, arrays, (sinkhorn_rounds(self.hc_sinkhorn_iters),), scalars)
+        epsilons = getattr(self.input_norm, self._fusion.epsilon), self.hc_eps, self.hc_eps
+        fn, scale, base = (each.float() for each in tensors)
+        post, comb, collapsed = mhc_pre(hidden_streams, fn, scale, base, *epsilons, 2.0, self.hc_sinkhorn_iters)
         return post.squeeze(-1), comb, collapsed
 
 
@@ -62,9 +59,8 @@ class HyperHead(Fused):
         tensors = self.hc_fn, self.hc_scale, self.hc_base
         if not (_suits(self, x, *tensors) and may_skip(self, self._fusion.children)):
             return super().forward(x)
-        rms_eps = getattr(self.input_norm, self._fusion.epsilon)
-        scalars = epsilon("rms_norm_eps", rms_eps), epsilon("hc_eps", self.eps)
-        return layer_call(HEAD, (x, *(each.float() for each in tensors)), (), scalars)
+        fn, scale, base = (each.float() for each in tensors)
+        return hc_head(x, fn, scale, base, getattr(self.input_norm, self._fusion.epsilon), self.eps)
 
 
 class DecoderLayer(Fused):
@@ -76,10 +72,10 @@ class DecoderLayer(Fused):
         input_ids = kwargs.pop("input_ids", None)
         post, comb, x = self.attn_hc(hidden_states)
         x = self.self_attn(self.input_layernorm(x), **{"attention_mask": None, "position_ids": None, **kwargs})[0]
-        hidden_states = layer_call(POST, (x, hidden_states, post, comb), (), ())
+        hidden_states = mhc_post(x, hidden_states, post, comb)
         post, comb, x = self.ffn_hc(hidden_states)
         x = self.mlp(self.post_attention_layernorm(x), input_ids=input_ids)
-        return layer_call(POST, (x, hidden_states, post, comb), (), ())
+        return mhc_post(x, hidden_states, post, comb)
 
 
 def _layer_formula(attention_arguments: str) -> str:
