@@ -59,7 +59,9 @@ def tile_k_and_warps(form: Format, strips: int, groups: int) -> tuple[int, int]:
 
 def strip_counts(form: Format, terms: Terms) -> tuple[int, ...]:
     """Those that a block may have. Where weights are small, the tokens that each block reads count."""
-    return (2,) if terms.gated else (1, 2) if form.packing else (1,)
+    if terms.gated and not (form.packing and form.line_rows == 1):  # only such a strip can have gate and up rows
+        return (2,)
+    return (1, 2) if form.packing else (1,)
 
 
 def kernel(form: Format, strips: int, groups: int, terms: Terms, scheduler: str = "InOrder") -> Variant:
@@ -190,7 +192,7 @@ def _filling(p: Problem, gpu: Gpu, strips: int) -> list[Small]:
         return Small(filling_warps(blocks, warps_per_sm, own_k_tiles, gpu, few), splits, 0, strips)
 
     # A second strip only saves reading tokens, which beside 8-bit weights is not worth a split.
-    may_pair = gpu.has_clusters and (strips == 1 or p.kind.terms.gated or is_4_bit)
+    may_pair = gpu.has_clusters and (strips == min(strip_counts(p.format, p.kind.terms)) or is_4_bit)
     return [of(1), of(2)] if may_pair and tiles <= 2 * gpu.sms and k_tiles > 1 else [of(1)]
 
 

@@ -27,6 +27,7 @@ CALLS = {
     "mxfp8-gated": ("mxfp8", GATED),
     "fp8_row-gated-fp16": ("fp8_row", {"dtype": FP16, **GATED}),
     "fp8_128x128": ("fp8_128x128", {"bias": BF16}),
+    "fp8_128x128-gated": ("fp8_128x128", GATED),
     "fp8_1x128-gated": ("fp8_1x128", GATED),
     "plain-gated": ("plain", {"addend": "in_place", "layout": "padded", **GATED}),
     "rounded-row-gated": ("fp8_row", {"fp8_activations": True, **GATED}),

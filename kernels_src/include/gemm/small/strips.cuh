@@ -3,19 +3,25 @@
 #include "gemm/small/tokens.cuh"
 
 // The codes, which load alike in every format. Rows past the end repeat the last one, and their sums are never stored.
-template <class T>
+// A strip in HALVES has eight gate rows, and then their up rows.
+template <class T, bool HALVES = false>
 struct StripCodes {
   static constexpr bool BY_ROWS = T::LINE_ROWS == 1;
+  static_assert(BY_ROWS || !HALVES);
 
   int first_row, last_row;
+  u32 to_lower;  // the rows from one half to the other
   const u8* lines[T::LINES];
   Words<4> codes[T::UNITS][T::LINES];
 
-  DEVICE int row(int i) const { return min(first_row + 8 * i + int(threadIdx.x % 32 / 4), last_row); }
+  DEVICE int row(int half, int within = threadIdx.x % 32 / 4) const {
+    return HALVES ? first_row + within + half * int(to_lower) : min(first_row + 8 * half + within, last_row);
+  }
 
   DEVICE void start(const Params& p, const Position<T>& at, int first, int last) {
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    first_row = min(first, last / STRIP_ROWS * STRIP_ROWS), last_row = last;
+    first_row = HALVES ? first : min(first, last / STRIP_ROWS * STRIP_ROWS), last_row = last;
+    to_lower = p.epilogue.gate.up_row;
 #pragma unroll
     for (int i = 0; i < T::LINES; ++i) {
       lines[i] = p.b.data + (BY_ROWS ? row(i) : u32(first_row) / STRIP_ROWS) * p.b.stride + at.tile * T::BYTES +
@@ -31,7 +37,7 @@ struct StripCodes {
   // Prefetches one round of the block's weights, a K tile for each warp, into L2. A thread takes a 128-byte line.
   DEVICE void prefetch(const Params& p, int round) const {
     constexpr int ROWS = STRIP_ROWS / T::LINE_ROWS;
-    const int line = BY_ROWS ? min(first_row + int(threadIdx.x % ROWS), last_row) : u32(first_row) / STRIP_ROWS;
+    const int line = BY_ROWS ? row(threadIdx.x / 8 % 2, threadIdx.x % 8) : u32(first_row) / STRIP_ROWS;
     const int bytes = blockDim.x / 32 * T::BYTES, start = (round * gridDim.z + blockIdx.z) * bytes;
     const int offset = start + threadIdx.x / ROWS * 128;
     const i64 line_bytes = BY_ROWS ? i64(p.k) * T::B::BITS / 8 : p.b.stride;
@@ -41,7 +47,9 @@ struct StripCodes {
 
   DEVICE void load(const Position<T>& at, int unit, int i) {
     constexpr CacheHint HINT = BY_ROWS ? READ_ONCE_BY_HALF_LINES : READ_ONCE;
-    codes[unit][i] = load_or_zeros<16, HINT>(lines[i] + unit * T::UNIT_BYTES, at.is_within_k(unit * T::UNIT_K));
+    // HALVES have no registers for a second address.
+    const u8* line = HALVES ? lines[0] + i * u64(to_lower) * u32(at.p.b.stride) : lines[i];
+    codes[unit][i] = load_or_zeros<16, HINT>(line + unit * T::UNIT_BYTES, at.is_within_k(unit * T::UNIT_K));
   }
 };
 
@@ -119,10 +127,10 @@ struct RawStrip : StripCodes<T> {
 };
 
 // Weights in one of the layouts of include/weights.
-template <class T>
-struct PackedStrip : StripCodes<T> {
+template <class T, bool HALVES>
+struct PackedStrip : StripCodes<T, HALVES> {
   using B = typename T::B;
-  using Base = StripCodes<T>;
+  using Base = StripCodes<T, HALVES>;
   static constexpr bool SCALES_SUMS = B::SCALES_SUMS;
   static constexpr float SUM_FACTOR = B::template SUM_FACTOR<typename T::A> * B::template UNSCALED_LOSS<typename T::A>;
 
@@ -165,7 +173,9 @@ struct PackedStrip : StripCodes<T> {
       const int offset_k = unit * T::UNIT_K;
       if constexpr (B::RECORD_BYTES > 0) {
         const u8* own = records + record_offset(p.b.records, at.clamped(offset_k));
-        scales[unit] = B::load_scales(p.b.records, RowPlaces<false>{own, own, threadIdx.x % 32 / 4});
+        const u32 to_lower = HALVES ? this->to_lower / STRIP_ROWS * p.b.records.strip_bytes : 0;
+        const u32 row = threadIdx.x % 32 / 4 + (HALVES ? this->first_row & 8 : 0);
+        scales[unit] = B::load_scales(p.b.records, RowPlaces<HALVES>{own, own + to_lower, row});
       } else if constexpr (CELL_SCALE_BYTES > 0) {
         scales[unit] = {load_or_zeros<CELL_SCALE_BYTES / 8>(records + unit * T::UNIT_BYTES, at.is_within_k(offset_k))};
       }
@@ -194,10 +204,11 @@ struct PackedStrip : StripCodes<T> {
   }
 };
 
-// All of a block's. With a gate there are two PARTS: the second half of the strips are the up rows of the first.
+// All of a block's. With a gate there are two PARTS: the second half of the rows are the up rows of the first.
 template <class T, int PARTS>
 struct Strips {
-  using Strip = Choose<IS_PACKED<typename T::B>, PackedStrip<T>, RawStrip<T>>;
+  using Strip = Choose<IS_PACKED<typename T::B>, PackedStrip<T, (PARTS > T::STRIPS)>, RawStrip<T>>;
+  static_assert(IS_PACKED<typename T::B> || PARTS <= T::STRIPS);
   static constexpr float SUM_FACTOR = Strip::SUM_FACTOR;
 
   Array<Strip, T::STRIPS> strips;
