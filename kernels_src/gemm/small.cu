@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(32 * WARPS_PER_SM, 1) gemm_small(const __grid_
   strips.start(p, at, n0);
   const Epilogue epilogue = Terms::only(p.epilogue);
   const auto wait = [&](int round) {
+    if (NVKERN_LEVEL < 90) return;  // no kernel runs before the preceding one has ended
     if (p.prefetch) strips.prefetch(p, round);
     if (epilogue.addend && threadIdx.x < tile.count) prefetch_l2(addend_at(epilogue, tile.row(threadIdx.x), n0));
     tokens.settle_addresses();

@@ -31,9 +31,7 @@ def widths(kind: Kind) -> Widths:
     if "E5m2" in (form.a, form.b):
         return Widths((16, 64), (), (128, 256), (160,))
     if kind.terms.gated and form.scale == "Fp32Scale":
-        return Widths(
-            (16, 32, 48, 96), (32,), (64, 96, 128, 160, 192, 256) if kind.shares_scales else (64, 128, 192), (96,)
-        )
+        return Widths((16, 32, 48, 96), (32,), (64, 96, 128, 160, 192, 256) if kind.shares_scales else (64, 128), (96,))
     if kind.shares_scales:
         return Widths((16, 32, 48, 96), (32, 48), (48, 64, 80, 96, 112, 128, 144, 160, 192, 224, 256), ())
     if form.scale == "Fp32Scale":
