@@ -34,14 +34,17 @@ __global__ void __maxnreg__((REGISTERS<Quantizer, ROWS>)) quantize_blocks(const 
 // store, from special registers and constants, whose reads then queue behind other warps' loads and stores.
 DEVICE u32 pinned(u32 value) { return __shfl_xor_sync(~0u, value, 0); }
 
-// One thread block for each row, or each group of more than 128 values; a stack is one tall matrix. What the registers
-// cannot hold is read twice: for the scale, and to quantise.
+// One thread block for each row, or each group of more than 128 values; a stack is one tall matrix. A short group has
+// only some `lanes` of a warp. What the registers cannot hold is read twice: for the scale, and to quantise.
 // 64 registers allow a block of 1024 threads, and 56 leave an SM room for four more warps.
 template <class Rule, int SPANS>
 __global__ void __maxnreg__(Rule::WHOLE_ROW ? 56 : 64) quantize_rows(const __grid_constant__ Params p) {
-  const u32 row = Rule::WHOLE_ROW ? blockIdx.x : blockIdx.x / p.groups;
-  const u32 group = Rule::WHOLE_ROW ? 0 : blockIdx.x % p.groups, start = group * p.group_size;
-  const u32 step = blockDim.x * SPAN, first = pinned(start + threadIdx.x * SPAN);
+  const u32 lanes = Rule::WHOLE_ROW ? 0 : p.lanes, member = lanes ? threadIdx.x & (lanes - 1) : threadIdx.x;
+  // The lanes past the last group repeat it.
+  const u32 unit = lanes ? min(blockIdx.x * (blockDim.x / lanes) + threadIdx.x / lanes, p.last_group) : blockIdx.x;
+  const u32 row = Rule::WHOLE_ROW ? unit : unit / p.groups;
+  const u32 group = Rule::WHOLE_ROW ? 0 : unit % p.groups, start = group * p.group_size;
+  const u32 step = (lanes ? lanes : blockDim.x) * SPAN, first = pinned(start + member * SPAN);
   const u32 rest = pinned(first + SPANS * step);
   const u32 end = Rule::WHOLE_ROW ? p.problem.columns : min(u32(p.problem.columns), start + p.group_size);
   const auto span_from = [&](u32 column) { return Span{row, column, int(end - column)}; };
@@ -59,7 +62,9 @@ __global__ void __maxnreg__(Rule::WHOLE_ROW ? 56 : 64) quantize_rows(const __gri
   const auto values = load_values<SPAN>(input);
 #pragma unroll
   for (int i = 0; i < SPANS; ++i) reach.include(values[i]);
-  reach.include_thread_block();
+  if (!lanes) reach.include_thread_block();
+#pragma unroll 1
+  for (int distance = 1; distance < int(lanes); distance *= 2) reach.include_lane(distance);
   const Rule rule(p, reach);
   if (first == start) rule.store_scales(p, row, group);
 

@@ -85,7 +85,9 @@ def test_values_come_back_within_about_half_a_step(backend, format, dtype, colum
 
 
 @each_format
-@pytest.mark.parametrize(("columns", "group_size"), [(70000, 70000), (70002, 40960), (2192, 256)])
+@pytest.mark.parametrize(
+    ("columns", "group_size"), [(70000, 70000), (70002, 40960), (2192, 256), (1040, 384), (642, 642)]
+)
 def test_long_groups_on_every_plan(gpu, format, columns, group_size):
     x = normal((3, columns))
     x[0, 0], x[1, columns // 2], x[2, -1], x[2, -2] = 100, -200, 300, -50

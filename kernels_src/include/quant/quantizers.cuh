@@ -29,6 +29,8 @@ struct Params {
   int band_log2, ranks_log2, rank_tiles, slots;  // as quant/transposed.cu explains
   Target global_scale;                           // a row for each matrix
   Target zero_point;
+  u32 lanes,
+      last_group;  // for quantize_rows: those that share a group, or 0 for a thread block; the last of all groups
 };
 
 template <int BITS, int WORDS>

@@ -14,6 +14,7 @@ from nvkern.runtime.sources import Variant, variant
 
 FILE = "quant/quantize.cu"
 TILE_THREADS = 512
+SHARED_THREADS = 128  # of a block that has several groups
 BLOCK_THREADS = (512, 256, 128, 64)
 TILE_KERNEL = variant(FILE, "quantize_tiles", TILE_THREADS)
 
@@ -39,7 +40,12 @@ def block_threads(values: int, gpu: Gpu) -> int:
 def _row_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
     for per_thread in (2, 1):
         kernel, threads = row_kernel(ROW_RULES[a.format], per_thread), row_threads(launches.group_size(a), per_thread)
-        yield Plan({"spans": per_thread}, [launches.launch(a, gpu, kernel, (a.scale.size, 1, 1), threads)])
+        blocks, sharing = a.scale.size, {}
+        if threads == 32 and a.format != "fp8_row":
+            lanes = 1 << (ceil_div(launches.group_size(a), SPAN * per_thread) - 1).bit_length()
+            threads, sharing = SHARED_THREADS, {"lanes": lanes, "last_group": a.scale.size - 1}
+            blocks = ceil_div(a.scale.size * lanes, threads)
+        yield Plan({"spans": per_thread}, [launches.launch(a, gpu, kernel, (blocks, 1, 1), threads, **sharing)])
 
 
 def _tile_plans(a: Arguments, gpu: Gpu) -> Iterator[Plan]:
