@@ -54,7 +54,6 @@ class PackedWeight:
         # A DLPack producer's arrays may be immutable, so the buffer is nvkern's own. This makes arrays like them.
         is_producer = adapter_of(data) is None and hasattr(data, "__array_namespace__")
         self._from_dlpack = data.__array_namespace__().from_dlpack if is_producer else None
-        self._options = (*weight.options, None, False)  # those of the simplest call of `linear`
         self._pack(weight, plain, stream)
 
     def _pack(self, weight: Description, plain: tuple, stream: Any) -> None:
@@ -68,7 +67,11 @@ class PackedWeight:
                 (buffer,) = allocate_beside(plain[0], [weight.buffer], device, stream)
             given = (*plain, arrays.on_device(self._order, device))
             call(PACK_WEIGHT, arrays=given, options=options, out=buffer, stream=stream)
+        self._hold(buffer, weight)
+
+    def _hold(self, buffer: Any, weight: Description) -> None:
         self._buffer, self._description = buffer, weight
+        self._options = (*weight.options, None, False)  # those of the simplest call of `linear`
 
     @property
     def shape(self) -> tuple[int, ...]:

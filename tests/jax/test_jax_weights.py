@@ -36,6 +36,13 @@ def test_a_weight_goes_into_jit_and_comes_out(jax, platform):
     assert_same([traced.unpack(), jax.jit(PackedWeight.unpack)(weight)], [nvkern.quantize(STACK[0], "int4")] * 2)
 
 
+@pytest.mark.parametrize("order", [None, ORDER])
+def test_a_weight_keeps_its_structure_when_its_leaves_are_none(jax, order):
+    weight = pack(jax.numpy.asarray(STACK[0]), order=order)
+    axes = jax.tree.map(lambda _: None, weight)
+    assert jax.tree.structure(axes, is_leaf=lambda leaf: leaf is None) == jax.tree.structure(weight)
+
+
 def test_a_weight_on_several_devices_is_pickled():
     code = """
 import pickle, jax, numpy as np, nvkern, nvkern.jax
