@@ -251,6 +251,15 @@ def test_torch_fx_traces_a_fused_norm_or_router(name):
     assert isinstance(fused, Fused) and all(map(torch.equal, torch.fx.symbolic_trace(fused)(x), plain(x)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_fused_norm_gives_what_it_gave(device, dtype):
+    plain = tiny("qwen3_moe").model.layers[0].input_layernorm.to(device, dtype)
+    plain.weight.normal_()
+    fused, x = fuse(copy.deepcopy(plain)), torch.randn(2, 3, 64, device=device).bfloat16()
+    assert isinstance(fused, Fused)
+    assert_near(fused(x), plain(x))
+
+
 def test_a_layer_called_alone_never_gets_an_old_result():
     (model, apart), x = fused_and_not(Attention()), rows()
     model.q(x)

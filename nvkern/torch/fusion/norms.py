@@ -1,4 +1,4 @@
-"""The RMSNorm that most of transformers' models write out in eight launches, in two. Its roundings are the same."""
+"""The RMSNorm that most of transformers' models write out in eight launches, in one. It rounds only its result."""
 
 import torch
 
@@ -17,7 +17,10 @@ class RmsNorm(Fused):
         # Only CUDA has the one kernel, and a compiler fuses the steps with their neighbours.
         if torch.compiler.is_compiling() or not x.is_cuda or x.dtype is torch.float64 or torch.is_autocast_enabled():
             return super().forward(x)
-        return self.weight * torch.rms_norm(x, x.shape[-1:], None, self.variance_epsilon)
+        weight, size = self.weight, x.shape[-1:]
+        if weight.dtype is x.dtype and weight.shape == size:
+            return torch.rms_norm(x, size, weight, self.variance_epsilon)
+        return weight * torch.rms_norm(x, size, None, self.variance_epsilon)
 
 
 def fuse(module: torch.nn.Module) -> bool:
