@@ -6,21 +6,25 @@ llama and qwen3 have the shapes of Llama-3.1-8B and Qwen3-30B-A3B; qwen3:12 has 
 
 plain    a token, with the default cache
 prefill  a prompt of 2,048 tokens
-static   a token, with a static cache under torch.compile, with no graph break. It is timed with the host waiting for
-         each token, as in transformers 5.17, and with the host a step ahead, as in 5.27
+static   a token, with a static cache under torch.compile, with no graph break. transformers 5.27 keeps the host a step
+         ahead, so it is also timed with the host waiting for each token, as in 5.17
 
 Each model has a process of its own, so that they compile at once. They are timed in turns, and the best round counts.
 """
 
 import argparse
 import contextlib
+import functools
+import importlib.metadata
 import itertools
+import json
 import multiprocessing
 import statistics
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -161,11 +165,12 @@ class Timer:
         from transformers import CompileConfig
         from transformers.generation.utils import DeferredStopCheck
 
-        config, times = CompileConfig(fullgraph=True), {}
+        config = CompileConfig(fullgraph=True)
         config._compile_all_devices = True
-        for part, is_ahead in ("static, waiting", False), ("static, ahead", self.device == "cuda"):
-            with mock.patch.object(DeferredStopCheck, "is_supported", return_value=is_ahead):
-                times[part, self.weights] = self._token_ms(cache_implementation="static", compile_config=config)
+        token_ms = functools.partial(self._token_ms, cache_implementation="static", compile_config=config)
+        times = {("static", self.weights): token_ms()}
+        with mock.patch.object(DeferredStopCheck, "is_supported", return_value=False):
+            times["static, waiting", self.weights] = token_ms()
         if self.device == "cuda" and torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]:
             raise RuntimeError("the compiled model runs without CUDA graphs")
         return times
@@ -264,11 +269,19 @@ def _parsed() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--seconds", type=float, default=3600, help="after which it reports what it has")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries it out on tiny models")
+    parser.add_argument("--out", type=Path, help="a file for the times, as JSON lines")
     arguments = parser.parse_args()
     for name in arguments.models:
         if name.partition(":")[0] not in MODELS or not (name.partition(":")[2] or "1").isdigit():
             parser.error(f"there is no model {name}; choose from {', '.join(MODELS)}, with :LAYERS or without")
     return arguments
+
+
+def _machine(device: str) -> dict[str, Any]:
+    import torch
+
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
+    return {"card": torch.cuda.get_device_name() if device == "cuda" else "host", **versions}
 
 
 def main() -> None:
@@ -282,6 +295,12 @@ def main() -> None:
     for (name, part, weights), ms in sorted(run.times.items()):
         ratio = f"{run.times[name, part, 'bf16'] / ms:5.2f}x" if (name, part, "bf16") in run.times else ""
         print(f"{name:10} {part:16} {weights:12} {ms:8.2f} ms {ratio}")
+    if arguments.out:
+        lines = [_machine(arguments.device)]
+        lines += [
+            dict(zip(("model", "part", "weights"), key, strict=True), ms=round(ms, 3)) for key, ms in run.times.items()
+        ]
+        arguments.out.write_text("".join(json.dumps(line) + "\n" for line in lines))
     sys.exit(not run.passed)
 
 
