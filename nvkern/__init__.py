@@ -21,7 +21,7 @@ from nvkern.runtime.errors import Error
 from nvkern.runtime.kernel import Kernel
 from nvkern.weights.packed import PackedWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Error",

@@ -1,4 +1,4 @@
-"""A chain of 32 decode layers under jax.jit, against the same calls in a CUDA graph from CuPy.
+"""A chain of 32 decode layers under jax.jit, against the same calls in a CUDA graph from CuPy. It prints JSON lines.
 
 python -m tools.toolkit.jit_chain
 
@@ -6,10 +6,11 @@ Each layer has a weight of its own, so that none is in L2. A time is that of cal
 """
 
 import functools
+import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,7 +69,7 @@ def _values() -> np.ndarray:
     return (np.random.default_rng(0).standard_normal(1_000_003, np.float32) * HIDDEN**-0.5).astype(bfloat16)
 
 
-def time_us(call: Callable[[], Any], finish: Callable[[Any], Any], count: int = 30, turns: int = 5) -> float:
+def time_us(call: Callable[[], Any], finish: Callable[[Any], Any], count: int = 30, turns: int = 9) -> float:
     taken = []
     for _ in range(turns + 1):
         start = time.perf_counter()
@@ -76,7 +77,7 @@ def time_us(call: Callable[[], Any], finish: Callable[[Any], Any], count: int = 
             result = call()
         finish(result)
         taken.append((time.perf_counter() - start) * 1e6 / count)
-    return statistics.median(taken[1:])
+    return round(statistics.median(taken[1:]), 1)
 
 
 def cupy_graphs(case: Case) -> tuple[float, float, np.ndarray]:
@@ -101,35 +102,37 @@ def jax_operands(case: Case) -> tuple[Any, list[Any]]:
     return jax.block_until_ready(case.operands(jnp.asarray, jnp.copy))
 
 
-def report(label: str, function: Callable[..., Any], operands: tuple, graph_us: float, expected: np.ndarray) -> None:
-    same = np.array_equal(np.asarray(function(*operands)).view(np.uint16), expected)
-    us = time_us(lambda: function(*operands), jax.block_until_ready)
-    print(f"  {label:32}{us:8.1f} us  {us / graph_us:5.2f}x{'' if same else '  DIFFERENT BITS'}", flush=True)
-
-
-def measure(name: str, case: Case) -> None:
+def measure(case: Case) -> dict[str, float]:
     graph_us, without_pdl_us, expected = cupy_graphs(case)
-    print(f"{name}\n  {'CuPy graph':32}{graph_us:8.1f} us\n  {'CuPy graph, pdl=False':32}{without_pdl_us:8.1f} us")
-    operands = jax_operands(case)
-    report("jit", jax.jit(case.chain), operands, graph_us, expected)
-    report("jit of overlap", jax.jit(nvkern.jax.overlap(case.chain)), operands, graph_us, expected)
+    x, weights = jax_operands(case)
 
     def scanned(x: Any, stack: Any) -> Any:
         return jax.lax.scan(lambda x, weight: (case.layer(x, weight, None), None), x, stack)[0]
 
-    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *operands[1])
-    report("jit of scan over a stack", jax.jit(scanned), (operands[0], stack), graph_us, expected)
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *weights)
+    calls = {
+        "jit": functools.partial(jax.jit(case.chain), x, weights),
+        "jit of overlap": functools.partial(jax.jit(nvkern.jax.overlap(case.chain)), x, weights),
+        "scan": functools.partial(jax.jit(scanned), x, stack),
+    }
+    for label, call in calls.items():
+        if not np.array_equal(np.asarray(call()).view(np.uint16), expected):
+            raise RuntimeError(f"{label} gives other bits than CuPy's graph")
+    return {"CuPy's graph": graph_us, "CuPy's graph without PDL": without_pdl_us} | _times_us(calls)
 
 
-def eager_calls() -> None:
+def single_calls() -> dict[str, float]:
     x, weight = jnp.ones((TOKENS, 512), jnp.bfloat16), jnp.ones((512, 512), jnp.bfloat16)
-    calls = {"eager linear": nvkern.linear, "jitted linear": jax.jit(nvkern.linear)}
-    for label, function in (calls | {"jitted a @ b.T": jax.jit(lambda a, b: a @ b.T)}).items():
-        print(f"{label:34}{time_us(functools.partial(function, x, weight), jax.block_until_ready):8.1f} us", flush=True)
+    functions = {"eager": nvkern.linear, "jit": jax.jit(nvkern.linear), "jit of a @ b.T": jax.jit(lambda a, b: a @ b.T)}
+    return _times_us({label: functools.partial(each, x, weight) for label, each in functions.items()})
+
+
+def _times_us(calls: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    return {label: time_us(call, jax.block_until_ready) for label, call in calls.items()}
 
 
 if __name__ == "__main__":
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {LAYERS} layers, {TOKENS} tokens")
-    for each in CASES.items():
-        measure(*each)
-    eager_calls()
+    print(json.dumps({"card": jax.devices()[0].device_kind, "jax": jax.__version__}))
+    for name, each in CASES.items():
+        print(json.dumps({"layer": name, "us": measure(each)}), flush=True)
+    print(json.dumps({"call": "linear 8x512x512", "us": single_calls()}))

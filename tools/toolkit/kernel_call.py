@@ -1,5 +1,6 @@
 """The host's time for a repeated call of a `Kernel`, against CuPy's `RawKernel`: python -m tools.toolkit.kernel_call"""
 
+import json
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -53,15 +54,14 @@ def contenders(name: str, count: int) -> dict[str, Callable[[], Any]]:
     }
 
 
-def report(calls: Mapping[str, Callable[[], Any]]) -> None:
+def main() -> None:
     import cupy
 
-    times = host_us(calls, cupy.cuda.runtime.deviceSynchronize)
-    for label, us in times.items():
-        print(f"{label:34}{us:8.2f} us  {us / times['RawKernel']:5.2f}x", flush=True)
+    print(json.dumps({"card": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "cupy": cupy.__version__}))
+    for name, count in KERNELS.items():
+        times = host_us(contenders(name, count), cupy.cuda.runtime.deviceSynchronize)
+        print(json.dumps({"arrays": count, "us": {label: round(us, 2) for label, us in times.items()}}), flush=True)
 
 
 if __name__ == "__main__":
-    for each in KERNELS.items():
-        print("{}, with {} arrays and 2 numbers".format(*each))
-        report(contenders(*each))
+    main()
