@@ -1,7 +1,7 @@
 """The manual's Python samples run, and its links lead somewhere.
 
 A page's samples run in order, in one namespace. One that says "cuda" or "cupy" needs a GPU, and no other sample may
-depend on it.
+depend on it. One for several ranks runs by itself. A tiny model in a folder of the same name stands for one of the hub.
 """
 
 import ast
@@ -13,11 +13,12 @@ import pytest
 
 import nvkern
 from tests.support.backends import no_collection
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, two_ranks
 from tests.test_public_api import SIGNATURES, spelled
 
 PAGES = [path.relative_to(ROOT).as_posix() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+HUB_MODELS = {"Qwen/Qwen3-30B-A3B-GPTQ-Int4": ("qwen3_moe", "gptq symmetric"), "Qwen/Qwen3-8B": ("llama", None)}
 
 
 def read(path):
@@ -34,9 +35,21 @@ def needs_gpu(sample):
     return "cuda" in sample or "cupy" in sample
 
 
+def needs_ranks(sample):
+    return "distributed_config" in sample
+
+
+def write_models(folder, text):
+    for name, (family, layout) in HUB_MODELS.items():
+        if f'"{name}"' in text:
+            from tests.support.pretrained_cases import export, tiny
+
+            export(folder / name, tiny(family), layout) if layout else tiny(family).save_pretrained(folder / name)
+
+
 def runs():
     for page in PAGES:
-        every = samples(read(page))
+        every = [sample for sample in samples(read(page)) if not needs_ranks(sample)]
         if on_host := [sample for sample in every if not needs_gpu(sample)]:
             yield pytest.param(page, on_host, id=f"{page}-host")
         if on_host != every:
@@ -47,10 +60,19 @@ def runs():
 def test_the_samples_run(page, chosen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NVKERN_TUNING", str(tmp_path / "tuning.json"))  # a sample may tune
+    write_models(tmp_path, "".join(chosen))
     namespace = {"__name__": "__main__"}
     with no_collection():  # a sample may capture a graph
         for sample in chosen:
             exec(compile(sample, ROOT / page, "exec"), namespace)
+
+
+def test_the_sample_for_two_ranks_runs(tmp_path):
+    (sample,) = (sample for page in PAGES for sample in samples(read(page)) if needs_ranks(sample))
+    write_models(tmp_path, sample)
+    (tmp_path / "sample.py").write_text(sample)
+    result = two_ranks("sample.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)

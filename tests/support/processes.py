@@ -51,6 +51,12 @@ def python(*arguments, **options):
     return finish(start(*arguments, **options))
 
 
+def two_ranks(*arguments, **options):
+    """`python` under torchrun, on the host."""
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
+    return python(*torchrun, *arguments, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", **options)
+
+
 def race(count, prepare, act):
     """Run `act` in that many processes at once, after each has run `prepare`. Each knows its `rank`."""
     code = f"import sys\nrank = int(sys.argv[1])\n{prepare}\nprint(flush=True)\nsys.stdin.readline()\n{act}"

@@ -4,14 +4,13 @@ import runpy
 
 import torch
 
-from tests.support.processes import ROOT, python
+from tests.support.processes import ROOT, two_ranks
 
 
 def on_two_ranks(name, tmp_path):
     """The example's result over gloo, and its names."""
     example = ROOT / "examples" / name
-    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
-    result = python(*torchrun, example, "--device", "cpu", "--save", tmp_path / "y.pt", GLOO_SOCKET_IFNAME="lo")
+    result = two_ranks(example, "--device", "cpu", "--save", tmp_path / "y.pt")
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("2 ranks on cpu")
     return torch.load(tmp_path / "y.pt"), runpy.run_path(str(example))

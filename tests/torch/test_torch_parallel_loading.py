@@ -5,7 +5,7 @@ import torch
 
 from nvkern.torch import from_pretrained
 from tests.support.pretrained_cases import IDS, PROJECTIONS, assert_logits, export, packed_layers, tiny
-from tests.support.processes import python
+from tests.support.processes import two_ranks
 
 ATTENTION = "model.layers.0.self_attn"
 # By the name of its folder: the family, changes to it, and the layout, if it is quantised
@@ -33,11 +33,7 @@ def root(tmp_path_factory):
             )
         else:
             tiny(family, **changes).save_pretrained(root / name)
-    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2)
-    folders = [root / name for name in MODELS]
-    result = python(
-        *torchrun, "-m", "tests.torch.parallel_loading", *folders, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""
-    )
+    result = two_ranks("-m", "tests.torch.parallel_loading", *(root / name for name in MODELS))
     assert result.returncode == 0, result.stderr
     return root
 
