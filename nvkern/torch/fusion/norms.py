@@ -1,9 +1,13 @@
-"""The RMSNorm that most of transformers' models write out in eight launches, in one. It rounds only its result."""
+"""The RMSNorm that most of transformers' models write out in eight launches, in one, which rounds only its result.
+
+Where a gradient is wanted it takes two, with the roundings of the model's own.
+"""
 
 import torch
 
 from nvkern.torch.fusion import reading
 from nvkern.torch.fusion.fused import Fused
+from nvkern.torch.layer import wants_gradient
 
 _WIDE = "x.to(torch.float32)"
 _NORMED = f"{_WIDE} * torch.rsqrt({_WIDE}.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)"
@@ -18,7 +22,7 @@ class RmsNorm(Fused):
         if torch.compiler.is_compiling() or not x.is_cuda or x.dtype is torch.float64 or torch.is_autocast_enabled():
             return super().forward(x)
         weight, size = self.weight, x.shape[-1:]
-        if weight.dtype is x.dtype and weight.shape == size:
+        if weight.dtype is x.dtype and weight.shape == size and not wants_gradient(x, weight):
             return torch.rms_norm(x, size, weight, self.variance_epsilon)
         return weight * torch.rms_norm(x, size, None, self.variance_epsilon)
 
