@@ -57,4 +57,12 @@ def deep_gemm(a: Tensor, b: Tensor, bias: Tensor, add: bool, pdl: bool) -> Call:
 
     deep_gemm.set_pdl(pdl)
     out = a.new_empty(len(a), len(b))
-    return lambda: deep_gemm.bf16_gemm_nt(a, b, out, compiled_dims="nk") or out
+
+    def call() -> Tensor:
+        deep_gemm.use_deterministic_algorithms(True)  # or it would call cuBLASLt, and not a kernel of its own
+        try:
+            return deep_gemm.bf16_gemm_nt(a, b, out, compiled_dims="nk") or out
+        finally:
+            deep_gemm.use_deterministic_algorithms(False)
+
+    return call
