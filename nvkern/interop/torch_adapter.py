@@ -45,7 +45,15 @@ class TorchAdapter(Adapter):
 
     def guard(self, arrays: Sequence[torch.Tensor]) -> Guard:
         # One call compares each tensor's class, dispatch keys, dtype, device, requires_grad, shape and strides.
-        return torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        check = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+        def are_alike(*others: torch.Tensor) -> bool:
+            for each in others:
+                if each.is_nested:  # `check` would ask for its shape, and abort the process
+                    return False
+            return check(*others)
+
+        return are_alike
 
     def view(self, array: torch.Tensor) -> View:
         if array.device.type not in ("cuda", "cpu"):

@@ -140,3 +140,15 @@ def test_an_exported_program_names_its_kernel(device, monkeypatch):
     monkeypatch.delitem(nvkern.runtime.kernel.KERNELS, SCALE_ADD._digest)
     with pytest.raises(ValueError, match="define that Kernel first"):
         program(x)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused_after_a_plain_one(device):
+    import torch
+
+    x, y = torch.ones(4, device=device), torch.zeros(4, device=device)
+    for _ in range(3):
+        SCALE_ADD(None, y, x, 1.0, 4, grid=1, block=32)
+    with pytest.raises(ValueError, match="is a nested tensor"):
+        SCALE_ADD(None, y, torch.nested.nested_tensor([x, x]), 1.0, 4, grid=1, block=32)
+    assert y.tolist() == [3] * 4

@@ -80,6 +80,12 @@ def test_the_key_and_the_guard_see_the_negative_bit(x):
     assert [ADAPTER.guard([x])(each) for each in (x, x._neg_view())] == [True, False]
 
 
+@pytest.mark.filterwarnings("ignore:(The PyTorch API of nested tensors|Sparse CSR)")
+def test_the_guard_fails_on_a_tensor_with_no_strides(x):
+    others = torch.nested.nested_tensor([x, x]), x.to_sparse(), x.to_sparse_csr()
+    assert [ADAPTER.guard([x, x.clone()])(x, each) for each in (x.clone(), *others)] == [True, False, False, False]
+
+
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad])
 def test_transforms_are_refused(x, transform):
     with pytest.raises(ValueError, match="x is wrapped by vmap or another"):
