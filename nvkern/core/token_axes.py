@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from nvkern.core.formats import round_up
 from nvkern.interop.view import Layout, View, row_major_strides
 
-# Gives an array's new layout, from the old one; the call's arguments, with their count as `tokens`; and a new count.
+# Gives an array's new layout, from the old one, the call's arguments and a new count.
 Resize = Callable[[Layout, SimpleNamespace, int], Layout]
 
 
@@ -45,8 +44,3 @@ ROW_A_TOKEN, MATRIX_A_TOKEN = LeadingAxes(1), LeadingAxes(2)
 def each_token(*shape: int) -> Resize:
     """For a dense array that has several legal shapes."""
     return lambda old, a, tokens: shaped(old, (tokens, *shape))
-
-
-def padded(old: Layout, a: SimpleNamespace, tokens: int, multiple: int = 128) -> Layout:
-    """For swizzled scales: a flat array with room for a multiple of `multiple` tokens."""
-    return shaped(old, (old.size // round_up(max(a.tokens, 1), multiple) * round_up(tokens, multiple),))

@@ -63,14 +63,17 @@ def evident_swizzle(name: str, scale: Layout, rows: int, k: int, block_k: int) -
     return SwizzleType.NO_SWIZZLE.value
 
 
+def swizzled_size(rows: int, k: int, block_k: int, swizzle: int) -> int:
+    return round_up(rows, 4 if swizzle == SwizzleType.SWIZZLE_MN_K4 else 128) * round_up(ceil_div(k, block_k), 4)
+
+
 def check_byte_scales(name: str, scale: Layout, rows: int, k: int, block_k: int, swizzle: int) -> None:
     blocks = ceil_div(k, block_k)
     if swizzle == SwizzleType.NO_SWIZZLE:
         if scale.shape != (rows, blocks):
             raise ValueError(f"{name} has shape {scale.shape}; with NO_SWIZZLE, expected {(rows, blocks)}")
         return
-    size = round_up(rows, 4 if swizzle == SwizzleType.SWIZZLE_MN_K4 else 128) * round_up(blocks, 4)
-    if scale.size != size:
+    if scale.size != (size := swizzled_size(rows, k, block_k, swizzle)):
         raise ValueError(
             f"{name} has {scale.size} elements; with {SwizzleType(swizzle).name}, expected {size} for {rows} rows of "
             f"{blocks} blocks. Plain {(rows, blocks)} scales go with NO_SWIZZLE"

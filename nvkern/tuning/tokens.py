@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 
 from nvkern.core import plan
-from nvkern.core.plan import Arguments, Op, Signature
+from nvkern.core.plan import Op, Signature
 from nvkern.core.token_axes import LeadingAxes, with_rows
 
 
@@ -30,7 +30,7 @@ def resized(signature: Signature, tokens: int) -> Signature:
     op, growing = signature.op, signature.op.token_axes
     if not growing:
         return signature
-    a = Arguments(**vars(signature.by_name()), tokens=count(signature))
+    a = signature.by_name()
     arrays = tuple(
         growing[name](layout, a, tokens) if layout and name in growing else layout
         for name, layout in zip(op.arrays, signature.arrays, strict=True)

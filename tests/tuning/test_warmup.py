@@ -96,6 +96,17 @@ def mhc(count, generator):
     nvkern.mhc_pre(empty((count, 4, 512), DType.BF16), *weights, *(generator.uniform(1e-8, 1e-3) for _ in range(3)))
 
 
+@pytest.mark.parametrize("op", [op for op in OPS.values() if op.sample and op.token_axes], ids=lambda op: op.name)
+def test_a_call_with_no_tokens_stands_for_those_with_some(op):
+    def signature(format, count):
+        with preparation.rehearsal() as made:
+            op.sample.call(format, count, *list(op.sample.sizes.values())[1:])
+        return made[-1][0]
+
+    for format in op.sample.formats:
+        assert programs_of([tokens.resized(signature(format, 0), 130)]) == programs_of([signature(format, 130)]), format
+
+
 @pytest.mark.parametrize("program", [swiglu, addmm, mhc])
 def test_after_a_recorded_call_no_token_count_or_scalar_needs_a_compile(program, own_cache, tmp_path, monkeypatch):  # noqa: F811
     generator = random.Random(1)

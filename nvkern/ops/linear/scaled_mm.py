@@ -3,6 +3,7 @@
 import numbers
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -311,13 +312,16 @@ def _variants(gpu: Gpu) -> list[Variant]:
     return [choice.EMPTY_KERNEL, ragged.KERNEL, *choice.variants(_FORMATS, gpu)]
 
 
-def _resized_scale(old: Layout, a: Arguments, tokens: int) -> Layout:
+def _resized_scale(name_a: str, name_b: str, old: Layout, a: Arguments, tokens: int) -> Layout:
     if a.recipe_a == ScalingType.TensorWise:
         return old
     if a.recipe_a == ScalingType.BlockWise128x128:
         return token_axes.shaped(old, (old.shape[0], ceil_div(tokens, 128)), (1, old.shape[0]))
     if a.swizzle_a:
-        return token_axes.padded(old, a, tokens, 4 if a.swizzle_a == SwizzleType.SWIZZLE_MN_K4 else 128)
+        side, _ = _sides(a, name_a, name_b)
+        return token_axes.shaped(
+            old, (operands.swizzled_size(tokens, side.k, recipes.BLOCK_K[side.recipe], a.swizzle_a),)
+        )
     return ROW_A_TOKEN(old, a, tokens)
 
 
@@ -361,7 +365,7 @@ SCALED_MM = Op(
     choose=_choose_mm,
     reference=_reference_mm,
     variants=_variants,
-    token_axes={"mat_a": ROW_A_TOKEN, "scale_a": _resized_scale},
+    token_axes={"mat_a": ROW_A_TOKEN, "scale_a": partial(_resized_scale, "mat_a", "mat_b")},
     operands=by_array(**dict.fromkeys(_SCALES, sampling.scales)),
     sample=Sample(_sample_mm, {"M": 5, "N": 256, "K": 512}, tuple(_SAMPLE_RECIPES)),
 )
@@ -379,7 +383,7 @@ SCALED_ADDMM = Op(
     choose=_choose_addmm,
     reference=_reference_addmm,
     variants=_variants,
-    token_axes={"mat1": ROW_A_TOKEN, "input": ROW_A_TOKEN, "scale_a": _resized_scale},
+    token_axes={"mat1": ROW_A_TOKEN, "input": ROW_A_TOKEN, "scale_a": partial(_resized_scale, "mat1", "mat2")},
     operands=by_array(**dict.fromkeys(_SCALES, sampling.scales)),
     aliases=("scaled_addmm_",),
     sample=Sample(_sample_addmm, {"M": 200, "N": 256, "K": 512}, tuple(_SAMPLE_RECIPES)),

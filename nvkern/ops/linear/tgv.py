@@ -185,7 +185,10 @@ def _reference(a: Arguments) -> tuple[np.ndarray]:
 
 
 def _resized_descale(old: Layout, a: Arguments, tokens: int) -> Layout:
-    return token_axes.padded(old, a, tokens) if a.swizzle else ROW_A_TOKEN(old, a, tokens)
+    if not a.swizzle:
+        return ROW_A_TOKEN(old, a, tokens)
+    *_, k = operands.sizes("a", a.a, "b", a.b)
+    return token_axes.shaped(old, (operands.swizzled_size(tokens, k, _block_k(a), a.swizzle),))
 
 
 def _sample(format: str, m: int, n: int, k: int) -> None:
