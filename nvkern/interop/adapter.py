@@ -41,6 +41,10 @@ class Adapter:
         view = self.view(array)
         return view.layout.dtype, view.layout.is_contiguous, view.device, view.writable
 
+    def has_memory(self, array: Any) -> bool:
+        """False if its address is only an offset into memory that was freed. One from MAX_SPAN_BYTES up never is."""
+        return True
+
     def element_strides(self, strides: Sequence[int], dtype: DType) -> Sequence[int]:
         """From those that `read` gives."""
         return strides

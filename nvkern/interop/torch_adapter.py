@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from nvkern.core.formats import DType
 from nvkern.interop.adapter import NO_BACKWARD, Adapter, Allocator, Guard
-from nvkern.interop.view import HOST, Layout, View
+from nvkern.interop.view import HOST, MAX_SPAN_BYTES, Layout, View
 
 TO_TORCH = {dtype: getattr(torch, dtype) for dtype in DType}
 FROM_TORCH = {theirs: ours for ours, theirs in TO_TORCH.items()}
@@ -31,26 +31,34 @@ class TorchAdapter(Adapter):
     pool_knows_capture = True
     address_of = pointer_of = staticmethod(torch.Tensor.data_ptr)
     note_writes = staticmethod(torch._C._increment_version)  # it skips inference tensors, which have no version
+    current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # a CPU build has none
 
     def is_watched(self) -> Any:  # type: ignore[override]
         return torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or forward_ad._current_level >= 0
 
     def read(self, array: torch.Tensor) -> tuple[int, Hashable]:
         address = array.data_ptr()
-        offset = address & 15 if address and not array.is_neg() else None  # None: empty, or refused by `view`
+        is_plain = (address >= MAX_SPAN_BYTES or self.has_memory(array)) and not array.is_neg()
+        offset = address & 15 if is_plain else None  # None: empty, or refused by `view`
         return address, (array.shape, array.stride(), array.dtype, array.device, array.requires_grad, offset)
 
     def traits_of(self, array: torch.Tensor) -> tuple:
         return array.dtype, array.is_contiguous(), array.device, array.is_neg(), array.is_nested
+
+    def has_memory(self, array: torch.Tensor) -> bool:
+        return array.data_ptr() > array.storage_offset() * array.itemsize
 
     def guard(self, arrays: Sequence[torch.Tensor]) -> Guard:
         # One call compares each tensor's class, dispatch keys, dtype, device, requires_grad, shape and strides.
         check = torch._C._dynamo.guards.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
         def are_alike(*others: torch.Tensor) -> bool:
-            for each in others:
-                if each.is_nested:  # `check` would ask for its shape, and abort the process
-                    return False
+            try:
+                for each in others:
+                    if each.is_nested:  # `check` would ask for its shape, and abort the process
+                        return False
+            except AttributeError:  # no tensor
+                return False
             return check(*others)
 
         return are_alike
@@ -70,7 +78,7 @@ class TorchAdapter(Adapter):
             raise ValueError("has the negative bit, so its memory holds the opposite values; pass its .resolve_neg()")
         if forward_ad.unpack_dual(array).tangent is not None:
             raise ValueError("has a tangent, but nvkern has no forward-mode derivative; pass its primal")
-        if array.numel() and not array.data_ptr():
+        if array.numel() and not self.has_memory(array):
             raise ValueError("has no memory of its own; use a plain, strided tensor")
         device = array.device.index if array.is_cuda else HOST
         return View.of(array.data_ptr(), array.shape, array.stride(), FROM_TORCH[array.dtype], device)
@@ -98,9 +106,6 @@ class TorchAdapter(Adapter):
             return array, array.data_ptr()
 
         return allocate_among_several
-
-    def current_stream(self, device: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(device)
 
     @contextlib.contextmanager
     def using_stream(self, stream: int, device: int) -> Iterator[None]:

@@ -12,7 +12,7 @@ from nvkern.core.formats import DType, round_up
 
 HOST = -1  # in place of a GPU's index
 MAX_ALIGNMENT = 16
-_MAX_SPAN_BYTES = 2**40  # more than any GPU's memory, and the limit on a tensor map's stride
+MAX_SPAN_BYTES = 2**40  # more than any GPU's memory, and the limit on a tensor map's stride
 _MAX_ELEMENTS = 2**48  # a broadcast array may have more than it spans
 _ADDRESS_END = 2**63
 
@@ -128,7 +128,7 @@ class View:
         if math.prod(filter(None, layout.shape)) >= _MAX_ELEMENTS:
             raise ValueError(f"has shape {layout.shape}, which is too large; it must hold fewer than 2^48 elements")
         low, high = layout.byte_span()
-        if high - low >= _MAX_SPAN_BYTES:
+        if high - low >= MAX_SPAN_BYTES:
             raise ValueError(
                 f"has shape {layout.shape} and strides {layout.strides}, which are too large; "
                 "it must span less than 2^40 bytes"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nvkern.interop.adapter import Adapter, Guard
+from nvkern.interop.view import MAX_SPAN_BYTES
 from nvkern.runtime.driver import check, cuda
 from nvkern.runtime.kernel_launch import VALUES, Function, Geometry, Prototype
 from nvkern.runtime.launch import make_config
@@ -44,7 +45,7 @@ class Repeats:
         self._known: dict[tuple, _Known] = {}
         # By geometry, for a framework whose guard is quicker than the traits. It fails on other shapes.
         self._guarded: dict[tuple, tuple[Guard, _Known]] = {}
-        self._pointer_of, self._traits_of = adapter.pointer_of, adapter.traits_of
+        self._pointer_of, self._traits_of, self._is_watched = adapter.pointer_of, adapter.traits_of, adapter.is_watched
         self._current_stream, self._note_writes = adapter.current_stream, adapter.note_writes
 
         self._arrays, self._odd_values, codes = [], [], []
@@ -79,7 +80,7 @@ class Repeats:
             self._guarded[spelled] = self.adapter.guard(arrays), known
 
     def launch(self, args: tuple, spelled: tuple) -> bool:
-        """False if the call is no repeat, or has a fault that needs naming."""
+        """False if the call is no repeat, may be traced, or has a fault that needs naming."""
         values, pointer_of, traits_of = [*args], self._pointer_of, self._traits_of
         try:
             if self._guarded and (guarded := self._guarded[spelled])[0](*self._pick_arrays(args)):
@@ -90,13 +91,13 @@ class Repeats:
                 known = self._known[spelled]
             for position, alignment in self._arrays:
                 values[position] = address = pointer_of(args[position])
-                if address % alignment:
+                if address % alignment or (address < MAX_SPAN_BYTES and not self.adapter.has_memory(args[position])):
                     return False
             for position, pack_value in self._odd_values:
                 values[position] = pack_value(args[position])
         except (KeyError, TypeError, ValueError, RuntimeError):
             return False
-        if not known.is_current():
+        if not known.is_current() or (self._is_watched and self._is_watched()):
             return False
         stream = self._current_stream(known.index)
         with self._lock:

@@ -27,6 +27,7 @@ from nvkern.interop.arrays import transposed
 from nvkern.interop.staging import STAGERS, Stager
 from nvkern.interop.torch_adapter import FROM_TORCH, TO_TORCH
 from nvkern.interop.view import Layout, row_major_strides
+from nvkern.runtime.kernel import Kernel, launch
 from nvkern.torch.flops import FLOPS
 from nvkern.torch.kernels import traced_launch
 
@@ -42,7 +43,9 @@ def register() -> None:
             _register(op)
     torch.compiler.substitute_in_graph(dispatch.call)(_traced_call)
     torch.compiler.substitute_in_graph(transposed)(_traced_transposed)
-    STAGERS.extend([Stager(_has_tracer, _staged_call, traced_launch), Stager(_has_watcher, _watched_call)])
+    STAGERS.extend(
+        [Stager(_has_tracer, _staged_call, traced_launch), Stager(_has_watcher, _watched_call, _watched_launch)]
+    )
 
 
 def _has_tracer(arrays: Sequence[Any], stream: Any) -> bool:
@@ -86,6 +89,16 @@ def _watched_call(op: Op, arrays: tuple, options: tuple, *rest: Any) -> Any:
             arrays = tuple(x if x is None else torch.as_tensor(x, device=arrays[0].device) for x in arrays)
             return dispatch.call(op, arrays, options, *rest)
     return _traced_call(op, arrays, options, *rest)
+
+
+def _watched_launch(kernel: Kernel, *call: Any) -> None:
+    if _is_jit_tracing():
+        raise RuntimeError("torch.jit.trace cannot record an nvkern.Kernel; use torch.export or torch.compile")
+    if get_proxy_mode():
+        traced_launch(kernel, *call)
+    else:  # the FLOP counter has no formula for it
+        with _disable_current_modes():
+            launch(kernel, *call)
 
 
 def layer_call(op: Op, arrays: tuple, options: tuple, scalars: tuple) -> Any:

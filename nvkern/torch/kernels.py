@@ -54,7 +54,7 @@ def traced_launch(kernel: Kernel, args: tuple, spelled: tuple, stream: Any) -> N
         else:
             raise TypeError(
                 f"argument {position} of {kernel._name} is a {type(arg).__name__}; "
-                "under torch.compile, pass a tensor, None, a Python number or bytes"
+                "under a trace, as in torch.compile, pass a tensor, None, a Python number or bytes"
             )
         words.append(word)
         lists[word].append(arg)

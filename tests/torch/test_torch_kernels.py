@@ -112,7 +112,7 @@ def test_the_tuned_launch_is_a_constant(device):
     ("a", "launch", "message"),
     [
         (1.0, {"stream": 0}, "stream was given"),
-        (np.float32(1), {}, "under torch.compile, pass a tensor, None, a Python number or bytes"),
+        (np.float32(1), {}, "as in torch.compile, pass a tensor, None, a Python number or bytes"),
         (None, {}, "argument 3 of scale_add is None"),
         (1.0, {"block": 2048}, "block is 2048"),
     ],
@@ -152,3 +152,46 @@ def test_a_nested_tensor_is_refused_after_a_plain_one(device):
     with pytest.raises(ValueError, match="is a nested tensor"):
         SCALE_ADD(None, y, torch.nested.nested_tensor([x, x]), 1.0, 4, grid=1, block=32)
     assert y.tolist() == [3] * 4
+
+
+def added(x):
+    y = x.new_zeros(4)
+    SCALE_ADD(None, y, x, 3.0, 4, grid=1, block=32)
+    return y
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_trace_records_or_refuses_a_call_that_was_made_before(device):
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    from tests.support import torchscript
+
+    x = torch.ones(4, device=device)
+    with FlopCounterMode(display=False):
+        assert added(x).tolist() == [3] * 4
+    for _ in range(3):
+        assert make_fx(added)(x)(2 * x).tolist() == [6] * 4
+    with pytest.raises(RuntimeError, match=r"torch\.jit\.trace cannot record"):
+        torchscript.jit("trace")(added, x)
+
+
+def test_a_tangent_is_refused_after_a_plain_tensor(device):
+    import torch
+    from torch.autograd import forward_ad
+
+    added(x := torch.ones(4, device=device))
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="has a tangent"):
+        added(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("first", [0, 64])
+def test_freed_memory_is_refused_after_a_plain_tensor(device, first):
+    import torch
+
+    for _ in range(3):
+        added(x := torch.ones(128, device=device)[first:][:4])
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has no memory"):
+        SCALE_ADD(None, torch.ones(4, device=device), x, 3.0, 4, grid=1, block=32)

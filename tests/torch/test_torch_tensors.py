@@ -58,9 +58,18 @@ def test_an_inference_tensor_can_be_written(x):
             assert nvkern.tgv_gemm(x, x.clone().T, out=out).eq(32).all()
 
 
+def freed(x, first):
+    """As FSDP leaves a parameter between its uses."""
+    view = x.new_ones(first + x.numel())[first:].view(x.shape)
+    view.untyped_storage().resize_(0)
+    return view
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda x: freed(x, 0), "x has no memory"),
+        (lambda x: freed(x, 2048), "x has no memory"),
         (torch._neg_view, "x has the negative bit"),
         (lambda x: torch._efficientzerotensor(x.shape, dtype=x.dtype, device=x.device), "x has no memory"),
         (lambda x: torch.nested.nested_tensor([x, x]), "x is a nested tensor"),
@@ -73,6 +82,10 @@ def test_a_tensor_that_is_not_its_memory_is_refused_after_a_plain_one(x, change,
         nvkern.quantize(x, "mxfp8")
     with pytest.raises(ValueError, match=message):
         nvkern.quantize(change(x), "mxfp8")
+
+
+def test_the_key_sees_freed_memory(x):
+    assert ADAPTER.read(x)[1] != ADAPTER.read(freed(x, 2048))[1]
 
 
 def test_the_key_and_the_guard_see_the_negative_bit(x):
