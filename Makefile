@@ -63,8 +63,7 @@ bench: .venv-bench/installed$(CUDA)
 	mkdir -p build/bench && rm -f build/bench/results.jsonl
 	.venv-bench/bin/python -m tools.bench.measure $(if $(wildcard .peers),--peers .peers) \
 	  --out build/bench/results.jsonl $(ARGS)
-	.venv-bench/bin/python -m tools.bench.report build/bench/results.jsonl \
-	  --page build/bench/performance.md --plot build/bench/performance.png
+	.venv-bench/bin/python -m tools.bench.report build/bench/results.jsonl --page build/bench/performance.md
 
 # pip removes nothing, so an environment that was made for another driver starts afresh.
 .venv-%/installed$(CUDA): pyproject.toml

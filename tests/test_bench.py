@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import sys
 import threading
 import time
@@ -156,7 +157,7 @@ def test_packing_is_timed_and_weighed(on_host, monkeypatch):
     monkeypatch.setattr(HostTimer, "wall_us", lambda self, call: 250)
     monkeypatch.setattr(HostTimer, "peak_bytes", lambda self, call: call().nbytes + 2e6)
     results = Results(json.loads(json.dumps(list(latency.packings()))))
-    assert "| uint4,128,512 | 0.25 | 0.0 | 2.0 |" in dict(tables.sections(results))["packing"]
+    assert tables._packing(results) == "Packing a weight of 128 x 512 takes 0.25 ms, and 2 MB beside its result."
     assert [row[0] for row in goals.rows(results)] == ["met", "MISSED"]
 
 
@@ -342,8 +343,8 @@ def test_host_times_stand_beside_those_of_linear(on_host, monkeypatch):
     monkeypatch.setattr(latency, "DECODE_STEPS", [("mhc_post", (1, 64)), ("linear", MNK)])
     monkeypatch.setattr(latency.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(HostTimer, "host_us", lambda self, calls: [len(call()) for call in calls])
-    table = dict(tables.sections(Results(latency.host_times())))["host time"]
-    assert "| mhc_post | 1.00 / 3.00 |" in table and "| linear | 3.00 / 3.00 |" in table
+    table = dict(tables.sections(Results(latency.host_times())))["host"]
+    assert "| mhc_post | 1.00 (0.33) |" in table and "| linear | 3.00 (1.00) |" in table
 
 
 def test_each_token_count_is_timed_once(on_host, monkeypatch):
@@ -363,17 +364,19 @@ def test_each_token_count_is_timed_once(on_host, monkeypatch):
     monkeypatch.setattr(latency, "_bind", noting)
     results = Results(latency.new_counts())
     assert [sorted(seen[case, "nvkern"]) for case, _ in small] == [list(range(1, 9))] * 4
-    assert all(f"| {case} |" in dict(tables.sections(results))["new count"] for case, _ in small)
+    table = dict(tables.sections(results))["host"]
+    assert all(re.search(rf"\| {case} \|  \|  \| [\d.]+ \(", table) for case, _ in small)
     assert [row[2] for row in goals.rows(results)] == ["at most 0.33", "at most 20"]
 
 
 def test_each_first_call_has_a_cache_of_its_own(on_host, monkeypatch, tmp_path):
     folders = []
-    monkeypatch.setattr(latency, "FIRST_STEPS", [("mhc_post", (1, 64)), ("linear", MNK)])
+    for name in "FIRST_STEPS", "DECODE_STEPS":
+        monkeypatch.setattr(latency, name, [("mhc_post", (1, 64)), ("linear", MNK)])
     monkeypatch.setattr(latency, "_bind", lambda case, operands: lambda: folders.append(cache.folder()))
-    table = tables.first_call(Results(latency.first_calls("cold", str(tmp_path))))
+    table = dict(tables.sections(Results(latency.first_calls("cold", str(tmp_path)))))["host"]
     assert folders == [tmp_path / "0", tmp_path / "1"]
-    assert "| mhc_post | 1,64 |" in table
+    assert re.search(r"\| mhc_post \|  \|  \|  \| [\d.]+ \|  \|", table)
 
 
 @pytest.fixture

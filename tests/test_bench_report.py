@@ -61,7 +61,7 @@ def dense_lines():
 def test_each_call_is_held_against_the_right_other():
     results = Results(dense_lines())
     rows = [comparisons.DENSE, comparisons.DENSE_EARLY, *comparisons.OWN]
-    assert [each.outcome(results).mean for each in rows] == pytest.approx([3, 1.875, 0.9, 0.5, 1.2, 0.625, 1])
+    assert [each.outcome(results).mean for each in rows] == pytest.approx([3, 1.875, 0.9, 0.5, 1.2, 0.625])
 
 
 def test_the_portable_goals_and_section_take_each_peers_best_setting():
@@ -73,14 +73,13 @@ def test_the_portable_goals_and_section_take_each_peers_best_setting():
     results = Results(records)
     assert [(row[0], row[3]) for row in goals.rows(results)] == [(each, "1.200") for each in ("met", "MISSED", "met")]
     ((name, text),) = tables.sections(results)
-    assert (name, text.count("**1.20**"), text.count("**0.90**")) == ("portable", 6, 4)
+    assert (name, text.count("**1.20**"), text.count("**0.90**")) == ("products", 6, 4)
 
 
 def test_a_run_without_candidates_says_nothing_of_them():
     records = [machine() | {"candidates": 0}, *every_line(["linear", *comparisons.PORTABLE_CASES])]
-    sections = dict(tables.sections(Results(records)))
-    assert set(sections) == {"draw", "portable"}
-    assert all("`tgv_gemm`" in text and "candidate" not in text for text in sections.values())
+    ((_, text),) = tables.sections(Results(records))
+    assert "`tgv_gemm`" in text and "candidate" not in text + str(goals.rows(Results(records)))
 
 
 def test_the_baseline_is_held_against_the_same_options():
@@ -95,9 +94,9 @@ def test_calls_of_different_runs_are_never_compared():
 
 
 def test_the_report_rewrites_only_what_was_measured_and_prints_the_goals(tmp_path, monkeypatch, capsys):
-    results, page, picture = (tmp_path / name for name in ("results.jsonl", "page.md", "plot.png"))
-    page.write_text("before\n{}\nstale\n{}\nafter\n".format(*report.markers("draw")))
-    monkeypatch.setattr("sys.argv", ["report", str(results), "--page", str(page), "--plot", str(picture)])
+    results, page, picture = (tmp_path / name for name in ("results.jsonl", "page.md", "products.png"))
+    page.write_text("before\n{}\nstale\n{}\nafter\n".format(*report.markers("products")))
+    monkeypatch.setattr("sys.argv", ["report", str(results), "--page", str(page)])
     for records in post_lines([24, 6]), dense_lines():
         results.write_text("\n".join(map(json.dumps, records)))
         report.main()
@@ -136,7 +135,7 @@ def test_packed_results_rewrite_only_their_own_section_and_plot(tmp_path, monkey
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"
     results.write_text("\n".join(map(json.dumps, records)))
     page.write_text(before := (ROOT / "docs" / "performance.md").read_text(encoding="utf-8"), encoding="utf-8")
-    monkeypatch.setattr("sys.argv", ["report", str(results), "--page", str(page), "--plot", str(tmp_path / "a.png")])
+    monkeypatch.setattr("sys.argv", ["report", str(results), "--page", str(page)])
     report.main()
     after = page.read_text(encoding="utf-8")
     assert after != before and report.splice(after, "packed", "") == report.splice(before, "packed", "")
@@ -156,27 +155,20 @@ def test_the_experts_goals_are_pooled_and_spare_a_shape_at_the_floor():
     records = [machine(), *every_line([*comparisons.MOE_CASES, *comparisons.GROUPED_CASES, "moe_route"])]
     results = Results(records)
     assert [row[5] for row in goals.rows(results)] == ["24 of 24", "24 of 24", "30 of 30", "12 of 12", "18 of 18", "15"]
-    assert list(dict(tables.sections(results))) == ["moe", "grouped", "moe route"]
+    assert list(dict(tables.sections(results))) == ["moe", "grouped"]
 
     goal = goals.Goal(comparisons.PORTABLE_MOE, 1, 1.3, spares_the_floor=True)
     assert goal.row(results)[0] == "met"
     assert goal.row(Results(each | {"floor_us": 9} for each in records))[0] == "MEAN ONLY"
 
 
-def test_the_page_has_a_place_for_every_section():
+def test_the_page_has_every_section_as_the_published_results_give_it():
     page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    for name in (
-        *tables.DRAWS,
-        *tables.SUMMARIES,
-        "host time",
-        "new count",
-        "first call",
-        "packed",
-        "packing",
-        "moe",
-        "moe route",
-    ):
-        assert all(page.count(marker) == 1 for marker in report.markers(name))
+    results = Results(report.read(ROOT / "docs" / "results" / "kernels.jsonl"))
+    sections = dict(tables.sections(results))
+    assert list(sections) == [*tables.FAMILIES, "host"]
+    assert [name for name, text in sections.items() if f"{report.markers(name)[0]}\n\n{text}" not in page] == []
+    assert len({each["card"] for each in results.machines(list(CASES))}) == 1
 
 
 def test_the_report_names_a_line_that_is_no_record(tmp_path):

@@ -54,6 +54,11 @@ class Comparison:
 
         return dataclasses.replace(self, selections=[narrowed(each) for each in self.selections])
 
+    def is_in(self, results: Results) -> bool:
+        """In a run with no candidates, a default plan would be held against itself."""
+        compared = [each.case for each in self.selections if "candidate" in each.peers]
+        return all(machine["candidates"] for machine in results.machines(compared))
+
     def outcome(self, results: Results) -> Outcome:
         pairs = [pair for each in self.selections for pair in each.pairs(results)]
         ratios, at_the_floor = [], set()
@@ -90,8 +95,8 @@ def _scaled(case: str, recipe: str, words: str) -> Comparison:
     return _one(f"`{case}`, {words} scales", against, case, FP8_PEERS, _recipe(recipe))
 
 
-def _with_candidates(cases: Sequence[str]) -> Comparison:
-    return Comparison("The default plan", "the best candidate", [Selection(c, ["nvkern", "candidate"]) for c in cases])
+def _with_candidates(title: str, cases: Sequence[str]) -> Comparison:
+    return Comparison(title, "the best candidate", [Selection(c, ["nvkern", "candidate"]) for c in cases])
 
 
 # On the draw
@@ -107,7 +112,7 @@ HEADLINE = [DENSE, DENSE_EARLY, MM_TENSOR, MM_ROW, MM_BLOCK, ADDMM_ROW, ADDMM_BL
 
 # nvkern against itself, on the draw
 
-PLANS = _with_candidates(DRAWN)
+PLANS = _with_candidates("The default plan", DRAWN)
 INVARIANCE = Comparison("Batch-invariant", "the default", [Selection(c, ["nvkern"], own=INVARIANT) for c in DRAWN])
 WITH_PDL = Comparison("With PDL", "without", [Selection(c, ["nvkern"], theirs=NO_PDL) for c in DRAWN])
 WITH_CONSTANT_B = Comparison(
@@ -118,14 +123,13 @@ WITH_CONSTANT_B = Comparison(
         *(Selection(case, ["nvkern"], own={"constant_b": True}) for case in ("scaled_mm", "scaled_addmm")),
     ],
 )
-AT_THE_FLOOR = Comparison("Every default call, M ≤ 16", "the memory floor", [Selection(c, [FLOOR]) for c in DRAWN])
-OWN = [PLANS, INVARIANCE, WITH_PDL, WITH_CONSTANT_B, AT_THE_FLOOR.within(1, 16)]
+OWN = [PLANS, INVARIANCE, WITH_PDL, WITH_CONSTANT_B]
 
 # On sm_80's code paths
 
-PORTABLE_DENSE = _one("`tgv_gemm`, bf16", "Triton on `mma.sync`", "portable_linear", ["triton"])
-PORTABLE_LAYER = _one("MXFP8 layer", "Marlin", "portable_mxfp8", ["marlin"])
-PORTABLE_PLANS = _with_candidates(PORTABLE_CASES)
+PORTABLE_DENSE = _one("`tgv_gemm`, on sm_80's code paths", "Triton on `mma.sync`", "portable_linear", ["triton"])
+PORTABLE_LAYER = _one("MXFP8 layer, on sm_80's code paths", "Marlin", "portable_mxfp8", ["marlin"])
+PORTABLE_PLANS = _with_candidates("The default plan, on sm_80's code paths", PORTABLE_CASES)
 PORTABLE = [PORTABLE_DENSE, PORTABLE_LAYER, PORTABLE_PLANS]
 
 # Packed weights, on their draw

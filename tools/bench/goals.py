@@ -20,7 +20,7 @@ class Goal:
 
     def row(self, results: Results) -> list[str] | None:
         found = self.comparison.outcome(results)
-        if not found.ratios and not found.failures:
+        if not (found.ratios or found.failures) or not self.comparison.is_in(results):
             return None
         title = f"{', '.join(filter(None, [self.comparison.title, self.note]))} / {self.comparison.against}"
         if found.failures:
@@ -43,9 +43,9 @@ def _goals() -> Iterator[Goal]:
     yield Goal(comparisons.PLANS, 0.98, 0.9)
     yield Goal(comparisons.INVARIANCE, 0.85, 0.6)
     yield from (Goal(each, 0, 0.97) for each in (comparisons.WITH_PDL, comparisons.WITH_CONSTANT_B))
-    yield Goal(comparisons.PORTABLE_DENSE, 1.05, 0.9, "sm_80's paths")
-    yield Goal(comparisons.PORTABLE_LAYER.within(1, 64), 1.25, 1, "sm_80's paths, M ≤ 64")
-    yield Goal(comparisons.PORTABLE_LAYER.within(65), 1.1, 0.95, "sm_80's paths, above 64")
+    yield Goal(comparisons.PORTABLE_DENSE, 1.05, 0.9)
+    yield Goal(comparisons.PORTABLE_LAYER.within(1, 64), 1.25, 1, "M ≤ 64")
+    yield Goal(comparisons.PORTABLE_LAYER.within(65), 1.1, 0.95, "above 64")
     for (name, bounds), limits in zip(PACKED_RANGES.items(), [(1.4, 1.05), (1.15, 0.95), (1, 0.9)], strict=True):
         yield from (Goal(each.within(*bounds), *limits, name) for each in comparisons.PACKED_4_BIT)
     yield from (Goal(each.within(1, 16), 1.35, 1.05, "M ≤ 16") for each in comparisons.PACKED_8_BIT)

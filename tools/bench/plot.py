@@ -11,7 +11,7 @@ from tools.bench.cases import CASES
 from tools.bench.comparisons import Comparison
 from tools.bench.results import Results
 
-PANELS = {
+PRODUCT_PANELS = {
     "tgv_gemm, bf16": [comparisons.DENSE, comparisons.DENSE_EARLY],
     "scaled_mm": [comparisons.MM_TENSOR, comparisons.MM_ROW, comparisons.MM_BLOCK],
     "scaled_addmm": [comparisons.ADDMM_ROW, comparisons.ADDMM_BLOCK],
@@ -31,7 +31,7 @@ MOE_PANELS = {
 }
 MHC_PANELS = {each.title.replace("`", ""): [each] for each in comparisons.MHC_FUSE}
 MHC_PANELS["With their projections"] = comparisons.MHC_PROJECT
-BY_SECTION = {"packed": PACKED_PANELS, "moe": MOE_PANELS, "mhc": MHC_PANELS}  # each is drawn beside the page
+BY_SECTION = {"packed": PACKED_PANELS, "moe": MOE_PANELS, "products": PRODUCT_PANELS, "mhc": MHC_PANELS}
 
 
 def points(results: Results, comparison: Comparison) -> list[tuple[int, float]]:

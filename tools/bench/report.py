@@ -43,8 +43,7 @@ def read(path: Path) -> list[Record]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("results", nargs="+", type=Path, help="a later run replaces an earlier one at the same shape")
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md")
-    parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "performance.png")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md", help="plots go beside it")
     args = parser.parse_args()
     try:
         results = Results(record for path in args.results for record in read(path))
@@ -57,8 +56,6 @@ def main() -> None:
                 text += f"\n\n![The speed-up at each shape]({name}.png)"
             page = splice(page, name, text)
         args.page.write_text(page, encoding="utf-8")
-        if "draw" in sections:
-            plot.draw(results, plot.PANELS, args.plot)
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print(tables.markdown(goals.HEADER, goals.rows(results)))

@@ -1,29 +1,37 @@
 """Results as Markdown."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from tools.bench import comparisons, latency, shapes
-from tools.bench.cases import experts, routers
+from tools.bench.cases import CASES, experts, routers
 from tools.bench.comparisons import PACKED_RANGES, RANGES, Comparison, Outcome
 from tools.bench.contenders import LABELS
 from tools.bench.results import Results
 from tools.bench.workers import Record
 
-# The sections on drawn shapes: their cases, the rows by token count, and those of nvkern against itself.
-DRAWS = {
-    "draw": (comparisons.DRAWN, comparisons.HEADLINE, comparisons.OWN),
-    "portable": (comparisons.PORTABLE_CASES, comparisons.PORTABLE, []),
-}
-WITH_CANDIDATES = (comparisons.PLANS, comparisons.PORTABLE_PLANS)
-# The sections that are one table of means each.
-SUMMARIES = {
-    "fixed products": comparisons.FIXED_PRODUCTS,
-    "grouped": comparisons.GROUPED,
-    "swiglu": comparisons.SWIGLU,
-    "quantize": comparisons.QUANTIZE,
-    "mhc": comparisons.MHC_FUSE,
-    "mhc projections": comparisons.MHC_PROJECT,
+
+class Family(NamedTuple):
+    """A section of the page, with one table. It has a column for each range of tokens, or else one for all."""
+
+    rows: Sequence[Comparison]
+    ranges: Mapping[str, tuple[int, int]] | None = None
+
+    @property
+    def cases(self) -> list[str]:
+        return [selection.case for each in self.rows for selection in each.selections]
+
+
+FAMILIES = {
+    "packed": Family([*comparisons.PACKED, *comparisons.FUSED], PACKED_RANGES),
+    "moe": Family(comparisons.MOE, experts.RANGES),
+    "grouped": Family(comparisons.GROUPED),
+    "products": Family([*comparisons.HEADLINE, *comparisons.PORTABLE, *comparisons.OWN], RANGES),
+    "fixed products": Family(comparisons.FIXED_PRODUCTS),
+    "quantize": Family([*comparisons.SWIGLU, *comparisons.QUANTIZE]),
+    "mhc": Family([*comparisons.MHC_FUSE, *comparisons.MHC_PROJECT]),
 }
 
 
@@ -42,67 +50,57 @@ def _speed_up(found: Outcome) -> str:
     return (f"**{found.mean:.2f}** " if found.ratios else "") + (f"({'; '.join(notes)})" if notes else "")
 
 
-def by_tokens(results: Results, rows: Sequence[Comparison], ranges: Mapping[str, tuple[int, int]] = RANGES) -> str:
-    body = [
-        [each.title, each.against, *(_speed_up(each.within(*bounds).outcome(results)) for bounds in ranges.values())]
-        for each in rows
-    ]
-    return markdown(["Call", "Against", *ranges], body)
+def _table(results: Results, rows: Sequence[Comparison], ranges: Mapping[str, tuple[int, int]] | None) -> str:
+    def cells(row: Comparison) -> list[str]:
+        parts = [row.within(*bounds) for bounds in ranges.values()] if ranges else [row]
+        return [row.title, row.against, *(_speed_up(each.outcome(results)) for each in parts)]
+
+    return markdown(["Call", "Against", *(ranges or ["Speed-up"])], map(cells, rows))
 
 
-def summary(results: Results, rows: Sequence[Comparison]) -> str:
-    body = [[each.title, each.against, _speed_up(each.outcome(results))] for each in rows]
-    return markdown(["Call", "Against", "Speed-up"], body)
+def _span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys([_figure(min(values)), _figure(max(values))]))
 
 
-def _beside_linear(results: Results, op: str, shape: tuple) -> str:
-    own, peer = (results.best(op, shape, [name]) for name in ("nvkern", "cublas"))
-    return f"{_figure(own['us'])} / {_figure(peer['us'])}" if own and peer else ""
+def _own(results: Results, op: str, shapes: Iterable[tuple]) -> list[Record]:
+    return [own for shape in shapes if (own := results.best(op, shape, ["nvkern"]))]
 
 
-def host_time(results: Results) -> str:
-    body = [
-        [case, *(_beside_linear(results, "host_time", (case, framework)) for framework in ("torch", "cupy"))]
-        for case, _ in latency.DECODE_STEPS
-    ]
-    return markdown(["A repeated call, µs", "torch / `F.linear`", "CuPy / `F.linear`"], body)
+def _packing(results: Results) -> str:
+    if not (found := _own(results, "packing", latency.PACKINGS)):
+        return ""
+    _, n, k = latency.PACKINGS[0]
+    ms, mb = _span([each["us"] / 1e3 for each in found]), max(each["extra_mb"] for each in found)
+    return f"Packing a weight of {n} x {k} takes {ms} ms, and {mb:g} MB beside its result."
 
 
-def new_count(results: Results) -> str:
-    body = []
-    for case, _ in latency.server_steps(1):
-        own, peer = (results.best("new_count", (case,), [name]) for name in ("nvkern", "cublas"))
-        if own and peer:
-            times = [f"{_figure(own[key])} / {_figure(peer[key])}" for key in ("us", "mean_us")]
-            body.append([case, *times, f"{own['grown_mb']:.1f}"])
-    header = ["A new token count, µs", "median / `F.linear`", "mean / `F.linear`", f"MB for {latency.COUNTS} counts"]
-    return markdown(header, body)
+def _routing(results: Results) -> str:
+    times = [each["us"] for each in _own(results, "moe_route", CASES["moe_route"].fixed)]
+    subject = f"the routers of {len(routers.ROUTERS)} models and up to {max(routers.TOKENS)} tokens"
+    return f"`moe_route` takes {_span(times)} µs for {subject}." if times else ""
 
 
-def first_call(results: Results) -> str:
-    body = []
-    for case, shape in latency.FIRST_STEPS:
-        records = results.at("first_call", (case, *shape))
-        if times := {record["options"]["cache"]: _figure(record["ms"]) for record in records}:
-            body.append([case, shapes.spell(shape), times.get("cold", ""), times.get("warm", "")])
-    return markdown(["A first call, ms", "shape", "empty cache", "warm cache"], body)
+def _host_times(results: Results) -> str:
+    def share(op: str, *shape: str) -> str:
+        own, peer = (results.best(op, shape, [name]) for name in ("nvkern", "cublas"))
+        return f"{_figure(own['us'])} ({own['us'] / peer['us']:.2f})" if own and peer else ""
+
+    def first_ms(case: str, shape: tuple) -> list[str]:
+        times = {each["options"]["cache"]: _figure(each["ms"]) for each in results.at("first_call", (case, *shape))}
+        return [times.get("cold", ""), times.get("warm", "")]
+
+    def cells(case: str, shape: tuple) -> list[str]:
+        repeated = [share("host_time", case, framework) for framework in ("torch", "cupy")]
+        return [case, *repeated, share("new_count", case), *first_ms(case, shape)]
+
+    header = ["Repeated, torch", "Repeated, CuPy", "New token count", "First, empty cache", "First, warm cache"]
+    return markdown(["Call", *header], itertools.starmap(cells, latency.DECODE_STEPS))
 
 
-def packing(results: Results) -> str:
-    body = [
-        [shapes.spell(shape), f"{own['us'] / 1e3:.2f}", f"{own['mb']:.1f}", f"{own['extra_mb']:.1f}"]
-        for shape in latency.PACKINGS
-        if (own := results.best("packing", shape, ["nvkern"]))
-    ]
-    return markdown(["`PackedWeight`", "ms", "MB of the result", "MB beside it"], body)
-
-
-def moe_route(results: Results) -> str:
-    def cell(*shape: object) -> str:
-        return _figure(own["us"]) if (own := results.best("moe_route", shape, ["nvkern"])) else ""
-
-    body = [[model, *(cell(model, m) for m in routers.TOKENS)] for model in routers.ROUTERS]
-    return markdown(["`moe_route`, µs", *(f"T = {m}" for m in routers.TOKENS)], body)
+def _slowest_first_call(results: Results) -> str:
+    records = [each for case, shape in latency.FIRST_STEPS for each in results.at("first_call", (case, *shape))]
+    most_ms = max((each["ms"] for each in records), default=0)
+    return f"With larger plans too, the longest first call took {most_ms / 1e3:.1f} s." if records else ""
 
 
 def failures(records: Iterable[Record]) -> list[list[str]]:
@@ -118,41 +116,21 @@ def _refusals(results: Results, cases: Sequence[str]) -> str:
     return f"Calls that were refused or wrong, and do not count: {'; '.join(counts)}." if counts else ""
 
 
-def _origin(machines: Sequence[Record], with_floor: bool) -> str:
+def _origin(machines: Sequence[Record]) -> str:
     cards = "; ".join(dict.fromkeys(f"{each['card']} with torch {each['torch']}" for each in machines))
-    floor = machines[-1].get("floors", {}).get("read") if with_floor else None
-    return f"Measured on {cards}." + (
-        f" A read took {floor[0]} µs + bytes / {floor[1] / 1e6:.2f} TB/s." if floor else ""
-    )
+    return f"Measured on {cards}."
 
 
 def sections(results: Results) -> Iterator[tuple[str, str]]:
     """The name and text of each section of the page for which the results have anything."""
-    for name, (cases, rows, own) in DRAWS.items():
-        if machines := results.machines(cases):
-            origin = f"{_origin(machines, with_floor=bool(own))} The seed is {results.seed}."
-            if candidates := machines[-1]["candidates"]:
-                origin += f" The candidates are the default plan and up to {candidates} next best."
-            else:  # the default would be held against itself
-                rows, own = ([row for row in each if row not in WITH_CANDIDATES] for each in (rows, own))
-            parts = [origin, by_tokens(results, rows), summary(results, own) if own else "", _refusals(results, cases)]
-            yield name, "\n\n".join(filter(None, parts))
-    if machines := results.machines(comparisons.PACKED_CASES):
-        parts = [
-            f"{_origin(machines, with_floor=False)} The seed is {machines[-1]['seed']}.",
-            by_tokens(results, [*comparisons.PACKED, *comparisons.FUSED], PACKED_RANGES),
-            _refusals(results, comparisons.PACKED_CASES),
-        ]
-        yield "packed", "\n\n".join(filter(None, parts))
-    if machines := results.machines(comparisons.MOE_CASES):
-        origin = f"{_origin(machines, with_floor=True)} The seed is {machines[-1]['seed']}."
-        parts = [origin, by_tokens(results, comparisons.MOE, experts.RANGES), _refusals(results, comparisons.MOE_CASES)]
-        yield "moe", "\n\n".join(filter(None, parts))
-    for name, rows in SUMMARIES.items():
-        cases = [selection.case for each in rows for selection in each.selections]
-        if machines := results.machines(cases):
-            parts = [_origin(machines, with_floor=False), summary(results, rows), _refusals(results, cases)]
-            yield name, "\n\n".join(filter(None, parts))
-    for table in host_time, new_count, first_call, packing, moe_route:
-        if machines := results.machines([table.__name__]):
-            yield table.__name__.replace("_", " "), f"{_origin(machines, with_floor=False)}\n\n{table(results)}"
+    notes = {"packed": _packing(results), "moe": _routing(results)}
+    for name, family in FAMILIES.items():
+        if not (machines := results.machines(family.cases)):
+            continue
+        origin, rows = _origin(machines), [row for row in family.rows if row.is_in(results)]
+        if any(CASES[case].draw for case in family.cases):
+            origin += f" The seed is {results.seed}."
+        parts = [_table(results, rows, family.ranges), origin, notes.get(name), _refusals(results, family.cases)]
+        yield name, f"{parts[0]}\n\n{' '.join(filter(None, parts[1:]))}"
+    if machines := results.machines(["host_time", "new_count", "first_call"]):
+        yield "host", f"{_host_times(results)}\n\n{_origin(machines)} {_slowest_first_call(results)}".rstrip()
