@@ -114,6 +114,22 @@ def test_calls_that_differ_in_one_thing_each_equal_the_eager_call(jax, platform)
         assert_same_bits(traced, calls(X, W, np.array(2**-8, np.float32)))
 
 
+def test_each_option_of_a_router_and_of_experts_tells_calls_apart(jax):
+    routers = [{}, {"scoring": "sigmoid"}, {"renormalize": True}, {"scale": 2.5}, {"groups": 4, "top_groups": 1}]
+    layers = [{}, {"activation": "geglu"}, {"clamp_limit": 0.5}, {"first_expert": 1}]
+
+    def calls(x, gate_up, down):
+        routed = [nvkern.moe_route(x[:, :8], 2, **options) for options in routers]
+        return [weights for _, weights in routed] + [
+            nvkern.moe(x, *routed[0], gate_up, down, **each) for each in layers
+        ]
+
+    arrays = X, normal((8, 64, 256), seed=2), normal((8, 256, 32), seed=3)
+    traced = on_host(jax.jit(calls)(*arrays))
+    assert_same_bits(traced, calls(*arrays))
+    assert len({bits(each).tobytes() for each in traced}) == len(traced)
+
+
 def test_a_weights_transpose_costs_no_copy(jax, platform):
     def product(x, w):
         return nvkern.tgv_gemm(x, w.T)

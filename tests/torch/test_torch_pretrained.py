@@ -121,6 +121,37 @@ def test_experts_that_the_file_stacks(tmp_path):
     assert_round_trip(model, tmp_path / "saved")
 
 
+def test_experts_give_the_same_logits_stacked_and_one_by_one(tmp_path):
+    tensors, _ = export(tmp_path, tiny("qwen3_moe", moe_intermediate_size=128), "fp8 blocks")
+    expected, stacked = (
+        load(tmp_path)(IDS).logits,
+        {name: each for name, each in tensors.items() if EXPERTS not in name},
+    )
+    for name, parts in [("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))]:
+        for end in "", "_scale_inv":
+            each = [
+                torch.cat([tensors[f"{EXPERTS}.{index}.{part}.weight{end}"] for part in parts]) for index in range(12)
+            ]
+            stacked[f"{EXPERTS}.{name}{end}"] = torch.stack(each)
+    write(tmp_path, stacked)
+    assert torch.equal(load(tmp_path)(IDS).logits, expected)
+
+    del stacked[f"{EXPERTS}.down_proj_scale_inv"]
+    write(tmp_path, stacked)
+    with pytest.raises(ValueError, match="down_proj"):
+        from_pretrained(tmp_path)
+
+
+def test_a_list_of_dense_layers_may_have_the_files_names(tmp_path):
+    config = BLOCKS | {"modules_to_not_convert": ["model.layers.1.block_sparse_moe", "self_attn"]}
+    _, twin = export(
+        tmp_path, tiny("mixtral", num_hidden_layers=2), (config, cases.fp8), r"0\.block_sparse_moe\.experts"
+    )
+    model = load(tmp_path)
+    assert list(packed_layers(model)) == [EXPERTS]
+    assert_like_twin(model, twin)
+
+
 def test_each_tensor_loads_as_what_it_is(tmp_path):
     """Whatever the list of dense layers says, and though `1` begins `10`, and `gate` begins `gate_proj`."""
     dense = tiny("qwen3_moe", num_hidden_layers=11, num_experts=2, num_experts_per_tok=2, mlp_only_layers=[0])
